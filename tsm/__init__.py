@@ -1,0 +1,50 @@
+"""Video action recognition with the Temporal Shift Module.
+
+Names are imported on first use, so the command line starts quickly and the layers need only torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tsm.errors import TSMError
+
+if TYPE_CHECKING:
+    from tsm import data, ops
+    from tsm.inference import load
+    from tsm.models.network import TSM
+    from tsm.models.shift import add_shift
+    from tsm.ops import TemporalShift
+    from tsm.training import parameter_groups, train
+
+__all__ = [
+    "TSM",
+    "TSMError",
+    "TemporalShift",
+    "add_shift",
+    "data",
+    "load",
+    "ops",
+    "parameter_groups",
+    "train",
+]
+
+_HOMES = {
+    "TSM": "tsm.models.network",
+    "TemporalShift": "tsm.ops",
+    "add_shift": "tsm.models.shift",
+    "load": "tsm.inference",
+    "parameter_groups": "tsm.training",
+    "train": "tsm.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"tsm.{name}")
+    raise AttributeError(f"module 'tsm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
