@@ -1,0 +1,93 @@
+"""Puts temporal shifts into an image model."""
+
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+from timm.models import _efficientnet_blocks as timm_mobilenet
+from timm.models import resnet as timm_resnet
+from torch import Tensor, nn
+from torchvision.models import mobilenetv2, mobilenetv3, resnet
+
+from tsm.errors import ArgumentError, ArgumentTypeError
+from tsm.ops._temporal_shift import Direction, TemporalShift
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# The convolution with which each known block's residual branch starts.
+_FIRST_CONV: dict[type, str] = {
+    resnet.BasicBlock: "conv1",
+    resnet.Bottleneck: "conv1",
+    mobilenetv2.InvertedResidual: "conv.0.0",
+    mobilenetv3.InvertedResidual: "block.0.0",
+    timm_resnet.BasicBlock: "conv1",
+    timm_resnet.Bottleneck: "conv1",
+    timm_mobilenet.InvertedResidual: "conv_pw",
+    timm_mobilenet.DepthwiseSeparableConv: "conv_dw",
+}
+
+
+class ShiftedConv2d(nn.Conv2d):
+    """A convolution that shifts its input first.
+
+    A wrapper would rename the weights, and torch.compile can overlook a hook.
+    """
+
+    shift: TemporalShift
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.shift(x))
+
+
+def residual_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, each block that has a skip connection, and the first convolution of its branch."""
+    convs = {}
+    for name, block in model.named_modules():
+        has_skip = getattr(block, "has_skip", getattr(block, "use_res_connect", None))
+        path = next((path for kind, path in _FIRST_CONV.items() if isinstance(block, kind)), None)
+        if path is not None and has_skip is not False:
+            convs[name] = block.get_submodule(path)
+        elif has_skip:
+            raise ArgumentError(f"cannot shift {name}: {type(block).__name__} is an unknown block")
+    if not convs:
+        raise ArgumentError(
+            f"cannot shift a {type(model).__name__}: it has no residual blocks of a torchvision or "
+            "timm ResNet, ResNeXt or MobileNetV2/V3. Place tsm.TemporalShift in it yourself."
+        )
+    return convs
+
+
+def add_shift(
+    model: Model,
+    num_segments: int,
+    shift_ratio: float = 0.125,
+    direction: Direction = "past_first",
+    *,
+    blocks: Sequence[str] | None = None,
+) -> Model:
+    """Turns a torchvision or timm ResNet, ResNeXt or MobileNetV2/V3 into a TSM, in place.
+
+    Each residual branch gets a `TemporalShift` at its start; skip connections and state-dict keys
+    stay as they are. The model then takes `[N * num_segments, C, H, W]`, clip after clip.
+
+    Args:
+        blocks: The names of the blocks to shift, such as `layer1.0`. By default, all of them.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if any(isinstance(module, TemporalShift) for module in model.modules()):
+        raise ArgumentError("model already has temporal shifts: call add_shift only once")
+    convs = residual_blocks(model)
+    if blocks is not None:
+        if not blocks or any(name not in convs for name in blocks):
+            raise ArgumentError(f"blocks must be some of {list(convs)}, got {blocks!r}")
+        convs = {name: convs[name] for name in blocks}
+    for name, conv in convs.items():
+        if type(conv) is not nn.Conv2d:
+            raise ArgumentError(
+                f"cannot shift {name}: it starts with a {type(conv).__name__}, not an nn.Conv2d"
+            )
+
+    for conv in convs.values():
+        conv.shift = TemporalShift(num_segments, shift_ratio, direction)
+        conv.__class__ = cast(type[nn.Module], ShiftedConv2d)
+    return model

@@ -1,0 +1,135 @@
+"""Compiles `kernels/*.cu` through CuPy on first use, and launches them on torch's stream."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from importlib import resources
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tsm.errors import TSMError
+
+THREADS = 256
+PACK_BYTES = 16
+OPTIONS = ("--std=c++17",)
+
+# Kernels that only move elements take them as integers of the same size.
+WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
+
+Variant = tuple[str | int, ...]
+"""A kernel's template arguments."""
+
+
+class _Stream(NamedTuple):
+    """All that CuPy reads of a stream. Its own wrapper would cost as much as the launch."""
+
+    ptr: int
+
+
+class Kernel:
+    """A kernel template in `kernels/<file>.cu`, with every variant that may be launched."""
+
+    def __init__(self, file: str, name: str, variants: Iterable[Variant]) -> None:
+        self.file, self.name, self.variants = file, name, tuple(variants)
+        self._loaded: dict[tuple[Variant, int], Callable[..., None]] = {}
+
+    def source(self) -> str:
+        """The header is joined on, not included, so that CuPy's disk cache sees its changes."""
+        folder = resources.files("tsm") / "kernels"
+        if not folder.is_dir():
+            raise TSMError(
+                f"{folder} is not a folder: tsm was installed from a checkout without symbolic "
+                "links. Clone it with `git clone -c core.symlinks=true` and install it again."
+            )
+        return "".join(
+            f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}'
+            for name in ("common.cuh", f"{self.file}.cu")
+        )
+
+    def expression(self, variant: Variant) -> str:
+        assert variant in self.variants, f"{self.name} does not list the variant {variant}"
+        return f"{self.name}<{', '.join(map(str, variant))}>"
+
+    def launch(
+        self, variant: Variant, blocks: int, *args: Any, threads: int = THREADS, shared: int = 0
+    ) -> None:
+        """Runs on the device of the first argument. Integers arrive as 64 bits, None as null."""
+        if blocks == 0:
+            return
+        device = args[0].get_device()
+        values = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
+        # The public forms of these calls build Python objects, and take several times as long.
+        previous = torch.cuda._exchange_device(device)
+        try:
+            kernel = self._loaded.get((variant, device)) or self._load(variant, device)
+            stream = _Stream(torch._C._cuda_getCurrentRawStream(device))
+            kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def _load(self, variant: Variant, device: int) -> Callable[..., None]:
+        import cupy
+
+        name = self.expression(variant)
+        module = cupy.RawModule(code=self.source(), options=OPTIONS, name_expressions=[name])
+        self._loaded[variant, device] = module.get_function(name)
+        return self._loaded[variant, device]
+
+
+def cupy_requirement() -> str:
+    """The CuPy that matches torch's CUDA, as pip takes it."""
+    if (torch.version.cuda or "").startswith("12."):
+        return "cupy-cuda12x>=14,<14.3"
+    return "cupy-cuda13x>=14"
+
+
+@functools.cache
+def _find_cupy() -> bool:
+    if find_spec("cupy") is not None:
+        return True
+    warnings.warn(
+        "CuPy is not installed, so tsm runs its slower PyTorch references on the GPU. "
+        f'Install it with: pip install "{cupy_requirement()}"',
+        stacklevel=1,
+    )
+    return False
+
+
+@torch.compiler.assume_constant_result
+def has_cupy() -> bool:
+    """Whether kernels can be compiled. Warns once if CuPy is all that is missing."""
+    return torch.version.cuda is not None and _find_cupy()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def packed(types: Iterable[tuple[int, str]]) -> list[Variant]:
+    """Each (size in bytes, C type) with every pack width that it can have."""
+    widths = (1, 2, 4, 8, 16)
+    return [(name, n) for size, name in types for n in widths if size * n <= PACK_BYTES]
+
+
+def pack_width(x: Tensor, *lengths: int) -> int:
+    """The most elements of x that one aligned access can move, and that divides all the lengths."""
+    size = x.element_size()
+    return math.gcd(PACK_BYTES // size, x.data_ptr() // size, *lengths)
+
+
+def struct(*fields: int) -> np.ndarray:
+    """A C struct of 64-bit integers, which CuPy passes by value."""
+    words = [field % 2**64 for field in fields]
+    return np.array([(words,)], dtype=[("fields", np.uint64, (len(words),))])
+
+
+@functools.lru_cache(maxsize=4096)
+def divisor(value: int) -> np.ndarray:
+    """The header's `Divisor`. Rounding the reciprocal up is exact for dividends below 2^63."""
+    shift = (value - 1).bit_length()
+    return struct(value, ceil_div(2 ** (63 + shift), value), shift)

@@ -1,0 +1,148 @@
+"""Temporal shift: some channels of each frame come from the frames before and after it."""
+
+import functools
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tsm.errors import ArgumentError, ArgumentTypeError
+from tsm.ops._checks import check_int, check_tensor
+from tsm.ops._dispatch import apply, define, memory_format_of, uses_kernels
+from tsm.ops._runtime import THREADS, WORDS, Kernel, ceil_div, divisor, pack_width, packed
+
+Direction = Literal["past_first", "future_first", "causal"]
+
+# The frame that each of the two channel groups reads, relative to its own.
+STEPS = {"past_first": (-1, 1), "future_first": (1, -1), "causal": (-1, 0)}
+
+_KERNEL = Kernel("temporal_shift", "temporal_shift", packed((n, WORDS[n]) for n in (2, 4, 8)))
+
+
+@functools.lru_cache(maxsize=1024)
+def group_ends(channels: int, shift_ratio: float) -> tuple[int, int]:
+    """Where the two moving groups end. The products are float32, as PaddlePaddle's are."""
+    ratio = np.float32(shift_ratio)
+    return int(np.float32(channels) * ratio), int(np.float32(2 * channels) * ratio)
+
+
+def reference(
+    x: Tensor, num_segments: int, shift_ratio: float, first_step: int, second_step: int
+) -> Tensor:
+    first_end, second_end = group_ends(int(x.shape[1]), shift_ratio)
+    clips = x.reshape(x.shape[0] // num_segments, num_segments, *x.shape[1:])
+
+    def moved(group: Tensor, step: int) -> Tensor:
+        edge = torch.zeros_like(group[:, :1])
+        return torch.cat([edge, group, edge], dim=1).narrow(1, 1 + step, num_segments)
+
+    groups = [
+        moved(clips[:, :, :first_end], first_step),
+        moved(clips[:, :, first_end:second_end], second_step),
+        clips[:, :, second_end:],
+    ]
+    shifted = torch.cat([group.flatten(0, 1) for group in groups], dim=1)
+    return shifted.contiguous(memory_format=memory_format_of(x))
+
+
+def _allocate(x: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x, memory_format=memory_format_of(x))
+
+
+def _launch(
+    x: Tensor, num_segments: int, shift_ratio: float, first_step: int, second_step: int
+) -> Tensor:
+    out = _allocate(x)
+    if out.numel() == 0:
+        return out
+    memory_format = memory_format_of(x)
+    x = x.contiguous(memory_format=memory_format)
+    frames, channels, height, width = x.shape
+    channel_length = 1 if memory_format == torch.channels_last else height * width
+    first_end, second_end = group_ends(channels, shift_ratio)
+    pack = pack_width(x, channels * channel_length)
+    packs = x.numel() // pack
+    _KERNEL.launch(
+        (WORDS[x.element_size()], pack),
+        ceil_div(packs, THREADS),
+        *(x, out, packs),
+        divisor(packs // frames),
+        divisor(channels * channel_length // pack),
+        divisor(num_segments),
+        *(first_end * channel_length, second_end * channel_length, first_step, second_step),
+    )
+    return out
+
+
+_op = define(
+    "temporal_shift(Tensor x, SymInt num_segments, float shift_ratio, int first_step, "
+    "int second_step) -> Tensor",
+    _launch,
+    _allocate,
+)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *settings: Any) -> Tensor:
+        ctx.settings = settings
+        return _op(x, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        num_segments, shift_ratio, first_step, second_step = ctx.settings
+        grad_x = apply(_Function, _op, grad, num_segments, shift_ratio, -first_step, -second_step)
+        return grad_x, None, None, None, None
+
+
+def _check_settings(num_segments: int, shift_ratio: float, direction: str) -> None:
+    check_int("num_segments", num_segments, least=1)
+    if not isinstance(shift_ratio, (float, Real)):
+        raise ArgumentTypeError(f"shift_ratio must be a number, got {shift_ratio!r}")
+    if not 0 < shift_ratio < 0.5:
+        raise ArgumentError(f"shift_ratio must be above 0 and below 0.5, got {shift_ratio}")
+    if not isinstance(direction, str) or direction not in STEPS:
+        raise ArgumentError(f"direction must be one of {', '.join(STEPS)}, got {direction!r}")
+
+
+def temporal_shift(
+    x: Tensor, num_segments: int, shift_ratio: float = 0.125, direction: Direction = "past_first"
+) -> Tensor:
+    """Moves two groups of channels by one frame within each clip, and fills the gaps with zeros.
+
+    Args:
+        x: `[N * num_segments, C, H, W]`, clip after clip. The result has its memory format.
+        num_segments: Frames in a clip.
+        shift_ratio: The share of the channels in each group.
+        direction: With `past_first` the first group comes from the previous frame and the second
+            from the next. `future_first` swaps them; `causal` moves only the first, from the past.
+    """
+    check_tensor("x", x, dims=4)
+    _check_settings(num_segments, shift_ratio, direction)
+    if x.shape[0] % num_segments:
+        raise ArgumentError(
+            f"x has {x.shape[0]} frames, which is not a multiple of num_segments={num_segments}"
+        )
+    args = (x, num_segments, float(shift_ratio), *STEPS[direction])
+    return apply(_Function, _op, *args) if uses_kernels(x) else reference(*args)
+
+
+class TemporalShift(nn.Module):
+    """`temporal_shift` as a layer. It has no parameters."""
+
+    def __init__(
+        self, num_segments: int, shift_ratio: float = 0.125, direction: Direction = "past_first"
+    ) -> None:
+        super().__init__()
+        _check_settings(num_segments, shift_ratio, direction)
+        self.num_segments = int(num_segments)
+        self.shift_ratio = float(shift_ratio)
+        self.direction = direction
+
+    def forward(self, x: Tensor) -> Tensor:
+        return temporal_shift(x, self.num_segments, self.shift_ratio, self.direction)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_segments}, shift_ratio={self.shift_ratio}, direction={self.direction!r}"
