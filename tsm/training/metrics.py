@@ -1,0 +1,39 @@
+"""Accuracy, from where the true class ranks among a model's outputs."""
+
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+
+class Scores(TypedDict):
+    top1: float
+    top5: float
+    mean_class_accuracy: float
+    videos: int
+
+
+def true_class_ranks(logits: Tensor, labels: Tensor) -> Tensor:
+    """0 where the true class leads. Ties and NaNs count against it."""
+    beaten = logits < logits.gather(1, labels[:, None])
+    return logits.shape[1] - 1 - beaten.sum(1)
+
+
+def summarize(ranks: Tensor, labels: Tensor) -> Scores:
+    """The mean class accuracy is over the classes that occur in `labels`."""
+    correct = (ranks == 0).double()
+    counts = torch.bincount(labels)
+    per_class = (torch.bincount(labels, correct) / counts)[counts > 0]
+    return Scores(
+        top1=correct.mean().item(),
+        top5=(ranks < 5).double().mean().item(),
+        mean_class_accuracy=per_class.mean().item(),
+        videos=len(labels),
+    )
+
+
+def describe_scores(scores: Scores) -> str:
+    return (
+        "top-1 {top1:.1%}, top-5 {top5:.1%}, mean class accuracy {mean_class_accuracy:.1%} "
+        "on {videos} videos"
+    ).format_map(scores)

@@ -1,0 +1,139 @@
+"""Takes a folder of videos to a run folder."""
+
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import nn
+
+from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
+from tsm.config import Config, ConfigSource, load_config
+from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
+from tsm.data.dataset import VideoDataset, typical_duration
+from tsm.data.holdout import check_groups_apart, hold_out
+from tsm.data.splits import UNSPLIT, Splits, class_names, find_splits
+from tsm.device import choose_device, choose_dtype, place
+from tsm.errors import ArgumentError, TSMError
+from tsm.inference.recognizer import infer
+from tsm.models.network import TSM
+from tsm.training import run_folder
+from tsm.training.evaluation import evaluation_loader, score
+from tsm.training.loop import fit
+from tsm.training.metrics import describe_scores
+from tsm.training.progress import say
+
+
+def train(
+    data: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    config: ConfigSource = None,
+    model: nn.Module | None = None,
+) -> Path:
+    """Trains a model and returns the run folder.
+
+    Args:
+        data: A folder of class folders, optionally under train/, val/ and test/.
+        out: A new or empty folder; by default a new one under runs/.
+        config: A recipe's name, a YAML file, or a nested dict such as {"train": {"epochs": 5}}.
+        model: A module of your own from clips [B, T, 3, H, W] to logits [B, classes], the classes
+            being sorted by name. It ends up with the weights that were saved.
+    """
+    config, data = load_config(config), Path(data)
+    device = choose_device(config.device)
+    out = run_folder.unused_folder(data.resolve().name) if out is None else Path(out)
+    with run_folder.new_run(out, config):
+        splits = _choose_splits(data, config, out)
+        classes = class_names(splits)
+        torch.manual_seed(config.train.seed)
+        if model is None:
+            model = TSM(len(classes), **asdict(config.model))
+        place(model, device)
+        steps = _preprocessing(model, config)
+        _check_output(model, steps, len(classes), device)
+        dataset = VideoDataset(
+            splits,
+            "train",
+            augment=True,
+            num_segments=steps.num_segments,
+            size=steps.size,
+            crop_scale=config.data.crop_scale,
+            mirror=config.data.mirror,
+            decoder=config.data.decoder,
+            seed=config.train.seed,
+        )
+        info = ModelInfo(
+            # A subclass may compute something else, so it cannot be rebuilt from the file either.
+            architecture=model.architecture if type(model) is TSM else None,
+            classes=classes,
+            preprocessing=steps,
+            clip_seconds=typical_duration(dataset),
+        )
+        loaders = {
+            name: evaluation_loader(
+                splits, name, info, config.data, device, config.train.batch_size
+            )
+            for name in splits.keys() - {"train"}
+        }
+        transform = BatchTransform(device, mean=steps.mean, std=steps.std)
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+
+        _announce(model, splits, config, device)
+        metrics = fit(model, info, dataset, loaders.pop("val", None), transform, config, out)
+        load_model(out, model)
+        say(f"Saved epoch {metrics['saved_epoch']} as {out / MODEL_FILE}")
+        if "test" in loaders:
+            metrics["test"] = score(model, loaders["test"], transform)
+            run_folder.write_metrics(out, metrics)
+            say(f"test {describe_scores(metrics['test'])}")
+    return out
+
+
+def _choose_splits(data: Path, config: Config, out: Path) -> Splits:
+    splits = find_splits(data)
+    if not splits.keys() & {"train", UNSPLIT}:
+        raise TSMError(f"{data} has {' and '.join(splits)} videos, but none in a train/ folder")
+    if len(classes := class_names(splits)) < 2:
+        raise TSMError(f"{data} has one class, {classes[0]!r}; training needs at least two")
+    if len(splits) == 1:
+        (examples,) = splits.values()
+        splits = hold_out(examples, config.data.val_fraction, config.data.group, config.train.seed)
+        run_folder.write_split(out, data, splits)
+    elif config.data.group:
+        check_groups_apart(splits, config.data.group)
+    return splits
+
+
+def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:
+    ours = model if isinstance(model, TSM) else None
+    return Preprocessing(
+        num_segments=config.model.num_segments if ours is None else ours.num_segments,
+        size=config.data.size,
+        crop_scale=fmean(config.data.crop_scale),
+        mean=list(IMAGENET_MEAN if ours is None else ours.mean),
+        std=list(IMAGENET_STD if ours is None else ours.std),
+    )
+
+
+def _check_output(
+    model: nn.Module, steps: Preprocessing, num_classes: int, device: torch.device
+) -> None:
+    clips = torch.zeros(1, steps.num_segments, 3, steps.size, steps.size, device=device)
+    if (shape := list(infer(model, clips).shape)) != [1, num_classes]:
+        raise ArgumentError(
+            f"model turns clips {list(clips.shape)} into {shape}, "
+            f"but the data's classes need [1, {num_classes}]"
+        )
+
+
+def _announce(model: nn.Module, splits: Splits, config: Config, device: torch.device) -> None:
+    counts = ", ".join(f"{len(examples)} {name}" for name, examples in splits.items())
+    dtype = str(choose_dtype(config.train.precision, device)).removeprefix("torch.")
+    say(f"{len(class_names(splits))} classes; videos: {counts}; {dtype} on {device}")
+    if isinstance(model, TSM):
+        say(model.describe(device))
+    if "val" not in splits:
+        say("There are no validation videos, so the last epoch will be the model.")
