@@ -1,25 +1,74 @@
-"""The decord reader, for scores comparable with those of codebases that use it."""
+"""The decord reader, for the plain files that decord gets right."""
 
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
 import torch
 
-from tsm.data.packet_index import build_index
+from tsm.data.packet_index import PacketIndex, build_index
 from tsm.data.video import Video
+from tsm.data.video_file import display_matrix, open_stream
 from tsm.errors import TSMError, VideoError
+
+FORMATS = {"avi", "matroska", "mov"}
+CODECS = {"h264", "mjpeg", "mpeg4", "vp8", "vp9"}
 
 
 class DecordVideo(Video):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._index = build_index(path)
-        self.duration = self._index.duration
+        _import_decord()
+        index = build_index(path)
+        if weakness := _known_weakness(path, index):
+            raise self._refusal(weakness)
+        self._length, self.duration = len(index.frame_packets), index.duration
 
     def __len__(self) -> int:
-        return len(self._index.frame_packets)
+        return self._length
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
-        import decord
+        decord = _import_decord()
+        try:
+            # One reader a read: a kept one decodes ahead without bound, and hangs after a fork.
+            reader = decord.VideoReader(str(self.path), num_threads=1)
+            if len(reader) != len(self):
+                raise self._refusal("a video with hidden frames")
+            return torch.from_numpy(reader.get_batch(indices).asnumpy())
+        except (decord.DECORDError, RuntimeError, UnicodeError) as error:
+            raise self._refusal("this file") from error
 
-        reader = decord.VideoReader(str(self.path), num_threads=1)
-        return torch.from_numpy(reader.get_batch(indices).asnumpy())
+    def _refusal(self, what: str) -> VideoError:
+        return VideoError(f"{self.path}: decord cannot read {what} exactly; use the decoder 'pyav'")
+
+
+def _import_decord() -> ModuleType:
+    try:
+        import decord
+    except ImportError as error:
+        raise TSMError(
+            "decord is not installed: run `pip install decord`, or use the decoder 'pyav'"
+        ) from error
+    return decord
+
+
+def _known_weakness(path: Path, index: PacketIndex) -> str | None:
+    """What about this file makes decord return wrong frames without a word, if anything."""
+    with open_stream(path, strict=False) as (container, stream):
+        format_name, codec = container.format.name.split(",")[0], stream.codec.canonical_name
+        if format_name not in FORMATS:
+            return f"the {format_name} format"
+        if codec not in CODECS:
+            return f"the {codec} codec"
+        if not index.timed:
+            return "a video whose timestamps do not give its order"
+        if not index.strict or not np.array_equal(index.keys["frame"], index.keys["packet"]):
+            return "a trimmed video or one with open GOPs"
+        first_frame = next(container.decode(stream), None)
+        if first_frame is None:
+            return "this file"
+        a, b, c, d = display_matrix(first_frame)
+        is_mirrored, is_turned = a * d < b * c, b != 0 or a < 0
+        if is_mirrored or (is_turned and format_name != "mov"):
+            return "this video's orientation"
+    return None

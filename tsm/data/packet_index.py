@@ -5,6 +5,7 @@ Frames are numbered in display order, packets in file order. Headers are never t
 
 from array import array
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
@@ -13,15 +14,17 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from tsm.data.bitstream import has_one_frame_a_packet, is_never_shown, is_open_h264_key
 from tsm.data.video_file import open_stream, packets_of
 from tsm.errors import VideoError
 
+Clock = Literal["pts", "dts"]
+
 NO_TIME = np.iinfo(np.int64).min
-PACKET = np.dtype([(field, np.int64) for field in ("pts", "dts", "size", "key", "hidden")])
+PACKET = np.dtype([(field, np.int64) for field in ("pts", "dts", "size", "key", "open", "hidden")])
 KEY = np.dtype([(field, np.int64) for field in ("packet", "frame", "time", "size")])
+GIF_TRAILER = b"\x00;"
 MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
-LARGEST_MPEG4_PLACEHOLDER = 8
-INTERLACED_FIELD_ORDERS = range(2, 6)
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class PacketIndex:
     """The packet number of each frame."""
     keys: np.ndarray
     """A `KEY` for each key packet: its number, the first frame that it gives, its time and size."""
-    clock: Literal["pts", "dts"] | None
+    clock: Clock | None
     """The timestamp that identifies a packet after a seek, if any does."""
     timed: bool
     """Whether timestamps gave the order. If so, a frame is complete with its own packet."""
-    hidden_packets: int
+    strict: bool
+    """Whether the decoder may raise on damage. It takes a start in an open H.264 GOP for that."""
     duration: float
     width: int
     height: int
@@ -50,33 +54,36 @@ def build_index(path: Path) -> PacketIndex:
         if _is_cut(path, container, stream, len(packets)):
             raise VideoError(f"{path}: the file is cut short; copy or download it again")
         key_packets = np.flatnonzero(packets["key"])
-        width, height = stream.codec_context.width, stream.codec_context.height
-        if not (len(key_packets) and width and height):
+        codec = stream.codec_context
+        if not (len(key_packets) and codec.width and codec.height):
             raise VideoError(f"{path}: the file holds no complete picture")
 
-        timed = _timestamps_give_order(container, stream, packets)
+        strict = not packets["open"].any()
+        is_avi, unique_pts = container.format.name == "avi", _has_unique_pts(packets)
+        timed = (
+            unique_pts
+            and has_one_frame_a_packet(codec, packets["size"].min())
+            # AVI stores no display times, and FFmpeg's guesses are wrong for reordered frames.
+            and not (is_avi and codec.has_b_frames)
+        )
         if timed:
             frame_packets, key_frames = _order_by_time(
                 packets["pts"], packets["hidden"], key_packets
             )
+            if container.format.name in ("mpeg", "mpegts"):
+                frame_packets = _without_stranded_frames(frame_packets, packets)
         else:
-            frame_packets, key_packets, key_frames = _order_by_decoding(path, key_packets)
+            frame_packets, key_packets, key_frames = _order_by_decoding(path, key_packets, strict)
         if not len(frame_packets):
             raise VideoError(f"{path}: the file holds no complete picture")
 
-        clock: Literal["pts", "dts"] | None = None
-        if container.format.name == "avi":
-            clock = "dts"
-        elif _has_unique_pts(packets):
-            clock = "pts"
+        clock: Clock | None = "dts" if is_avi else "pts" if unique_pts else None
         keys = np.empty(len(key_packets), KEY)
         keys["packet"], keys["frame"] = key_packets, key_frames
-        keys["time"], keys["size"] = (
-            packets[clock or "pts"][key_packets],
-            packets["size"][key_packets],
-        )
+        keys["time"] = packets[clock or "pts"][key_packets]
+        keys["size"] = packets["size"][key_packets]
 
-        period = 1 / (stream.guessed_rate or 25)
+        period = 1 / (stream.guessed_rate or Fraction(25))
         duration = len(frame_packets) * period
         if clock and stream.time_base:
             span = int(np.ptp(packets[clock][frame_packets]))
@@ -86,10 +93,10 @@ def build_index(path: Path) -> PacketIndex:
             keys=keys,
             clock=clock,
             timed=timed,
-            hidden_packets=len(packets) - len(frame_packets),
+            strict=strict,
             duration=float(duration),
-            width=width,
-            height=height,
+            width=codec.width,
+            height=codec.height,
         )
 
 
@@ -97,43 +104,42 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[n
     """A `PACKET` for each packet, and the duration of the one that is shown last."""
     rows = array("q")
     last_pts, last_duration = NO_TIME, 0
-    is_vp8 = stream.codec_context.name == "vp8"
+    codec = stream.codec_context
     for packet in packets_of(container, stream):
         if packet.is_corrupt:
             raise VideoError(f"{path}: the file is cut short or damaged")
         pts = NO_TIME if packet.pts is None else packet.pts
         dts = NO_TIME if packet.dts is None else packet.dts
-        hidden = packet.is_discard or (is_vp8 and _is_vp8_reference_only(packet))
-        rows.extend((pts, dts, packet.size, packet.is_keyframe, hidden))
+        is_open, hidden = is_open_h264_key(codec, packet), is_never_shown(codec, packet)
+        rows.extend((pts, dts, packet.size, packet.is_keyframe, is_open, hidden))
         if pts > last_pts and not hidden:
             last_pts, last_duration = pts, packet.duration or 0
     return np.frombuffer(rows, PACKET), last_duration
 
 
-def _is_vp8_reference_only(packet: av.Packet) -> bool:
-    show_frame_bit = 0x10
-    return not memoryview(packet)[0] & show_frame_bit
-
-
 def _is_cut(path: Path, container: InputContainer, stream: VideoStream, packets: int) -> bool:
     """Whether the file ends before its header says, which FFmpeg takes for a normal end."""
-    formats = container.format.name.split(",")
+    formats, size = container.format.name.split(","), path.stat().st_size
     if "mp4" in formats:
         return packets < len(stream.index_entries) and any(
-            entry.pos + entry.size > container.size for entry in stream.index_entries
+            entry.pos + entry.size > size for entry in stream.index_entries
         )
     with path.open("rb") as file:
         head = file.read(256)
+        file.seek(max(size - 64, 0))
+        tail = file.read()
+    if "gif" in formats:
+        return GIF_TRAILER not in tail
     # A file that was written to a pipe gives its length as all ones.
     if "avi" in formats:
         length = int.from_bytes(head[4:8], "little")
-        return length != 0xFFFFFFFF and length > container.size
+        return length != 0xFFFFFFFF and length > size
     if "matroska" in formats and MATROSKA_SEGMENT_ID in head[:-8]:
         start = head.index(MATROSKA_SEGMENT_ID) + len(MATROSKA_SEGMENT_ID)
         width = 9 - head[start].bit_length()
         unknown = (1 << 7 * width) - 1
         length = int.from_bytes(head[start : start + width]) & unknown
-        return length != unknown and start + width + length > container.size
+        return length != unknown and start + width + length > size
     return False
 
 
@@ -148,22 +154,6 @@ def _has_unique_pts(packets: np.ndarray) -> bool:
     )
 
 
-def _timestamps_give_order(
-    container: InputContainer, stream: VideoStream, packets: np.ndarray
-) -> bool:
-    codec = stream.codec_context
-    # AVI stores no display times, and what FFmpeg guesses is wrong once frames are reordered.
-    if container.format.name == "avi" and codec.has_b_frames:
-        return False
-    # Xvid writes a stub in place of a dropped or packed frame.
-    if codec.name == "mpeg4" and packets["size"].min() <= LARGEST_MPEG4_PLACEHOLDER:
-        return False
-    # Each field may have a packet of its own.
-    if codec.name == "h264" and codec.field_order in INTERLACED_FIELD_ORDERS:
-        return False
-    return _has_unique_pts(packets)
-
-
 def _order_by_time(
     pts: np.ndarray, hidden: np.ndarray, key_packets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -174,12 +164,22 @@ def _order_by_time(
     return frame_packets, np.searchsorted(pts[frame_packets], pts[key_packets])
 
 
+def _without_stranded_frames(frame_packets: np.ndarray, packets: np.ndarray) -> np.ndarray:
+    """An MPEG stream may stop anywhere. End it at the first B-frame that never arrived."""
+    pts = packets["pts"][frame_packets]
+    steps, may_be_stranded = np.diff(pts), pts[1:] > packets["dts"][-1]
+    if may_be_stranded.all():
+        return frame_packets
+    gaps = np.flatnonzero(steps > 1.5 * steps[~may_be_stranded].max())
+    return frame_packets[: gaps[0] + 1] if len(gaps) else frame_packets
+
+
 def _order_by_decoding(
-    path: Path, key_packets: np.ndarray
+    path: Path, key_packets: np.ndarray, strict: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Decode the whole file once, and see which packet each frame comes from."""
     order = array("q")
-    with open_stream(path) as (container, stream):
+    with open_stream(path, strict=strict) as (container, stream):
         for number, packet in enumerate(packets_of(container, stream)):
             if number >= key_packets[0]:
                 order.extend(source for source, _ in decode(stream, packet, number))

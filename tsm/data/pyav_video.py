@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
 from av.video.reformatter import VideoReformatter
-from av.video.stream import VideoStream
 
+from tsm.data.bitstream import can_skip_non_reference_frames
 from tsm.data.packet_index import PacketIndex, build_index, decode
 from tsm.data.video import Video
-from tsm.data.video_file import open_stream, packets_of
+from tsm.data.video_file import display_matrix, open_stream, packets_of
 from tsm.errors import VideoError
+
+# How many packets a decoder commonly takes in after a frame's own, before it gives the frame.
+REORDER_DELAY = 4
 
 
 class PyAVVideo(Video):
@@ -30,25 +33,41 @@ class PyAVVideo(Video):
         index, reformatter = self._index, VideoReformatter()
         pictures = {}
         with closing(_Cursor(self.path, index)) as cursor:
-            for key, run in groupby(indices, index.key_before):
-                for number, frame in cursor.frames(key, list(run)):
+            for key, run in _runs(index, indices):
+                for number, frame in cursor.frames(key, run):
                     rgb = reformatter.reformat(frame, index.width, index.height, "rgb24", threads=1)
-                    pictures[number] = upright(rgb.to_ndarray(), frame)
+                    pictures[number] = _upright(rgb.to_ndarray(), frame)
         if len({picture.shape for picture in pictures.values()}) > 1:
             raise VideoError(f"{self.path}: the video turns midway; encode it again")
         return torch.from_numpy(np.stack([pictures[number] for number in indices]))
 
 
-def upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+def _runs(index: PacketIndex, numbers: list[int]) -> list[tuple[int, list[int]]]:
+    """Group ascending frames into runs that are decoded in one go, each with its first key."""
+    runs: list[tuple[int, list[int]]] = []
+    reached = -1
+    for number in numbers:
+        key = index.key_before(number)
+        if index.keys["packet"][key] > reached:
+            runs.append((key, []))
+        runs[-1][1].append(number)
+        reached = max(reached, index.frame_packets[number] + (0 if index.timed else REORDER_DELAY))
+    return runs
+
+
+def _upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     """Turn and mirror `picture` as the frame's display matrix says, to the nearest quarter turn."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
+    a, b, c, d = display_matrix(frame)
+    if a > abs(b) and d > 0:
         return picture
-    # The matrix shows the stored pixel (x, y) at (a x + c y, b x + d y).
-    a, b, _, c, d = np.frombuffer(matrix, np.int32, count=5).tolist()
     if abs(b) > abs(a):
         picture, a, d = picture.swapaxes(0, 1), c, b
-    return picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    picture = picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    # NumPy copies a turned picture four times as fast by channels as by pixels.
+    upright = np.empty(picture.shape, np.uint8)
+    for channel in range(3):
+        upright[..., channel] = picture[..., channel]
+    return upright
 
 
 class _Cursor:
@@ -77,15 +96,18 @@ class _Cursor:
 
     def _open(self) -> None:
         self._file.close()
-        self._container, self._stream = self._file.enter_context(open_stream(self._path))
-        self._packets = enumerate(packets_of(self._container, self._stream))
+        opened = open_stream(self._path, strict=self._index.strict)
+        self._container, self._stream = self._file.enter_context(opened)
+        self._packets: Iterator[tuple[int, av.Packet]] = enumerate(
+            packets_of(self._container, self._stream)
+        )
         self._next_packet = 0
 
     def _decode_from(self, key: int, wanted: frozenset[int]) -> Iterator[tuple[int, av.VideoFrame]]:
         self._move_to(key)
         stream, index, last = self._stream, self._index, max(wanted)
         stream.codec_context.flush_buffers()
-        skipping = index.timed and _can_skip_non_reference_frames(stream)
+        skipping = index.timed and can_skip_non_reference_frames(stream.codec_context)
         for number, packet in self._packets:
             self._next_packet = number + 1
             if skipping:
@@ -123,12 +145,3 @@ class _Cursor:
                     if packet.is_keyframe and packet_time is not None and packet_time > time:
                         break
         return False
-
-
-def _can_skip_non_reference_frames(stream: VideoStream) -> bool:
-    codec = stream.codec_context
-    if codec.name == "hevc":
-        # With several temporal layers, a "non-reference" frame may serve the layers above it.
-        hvcc = codec.extradata or b""
-        return len(hvcc) > 21 and hvcc[0] == 1 and (hvcc[21] >> 3) & 7 == 1
-    return codec.name in ("h264", "mpeg1video", "mpeg2video", "mpeg4")

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import av
+import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
@@ -19,8 +20,11 @@ SELF_CONTAINED_FORMATS = (
 
 
 @contextmanager
-def open_stream(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """Open the first video stream. An FFmpeg error inside the block becomes a `VideoError`."""
+def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """Open the first video stream. An FFmpeg error inside the block becomes a `VideoError`.
+
+    A `strict` decoder raises on damage, where another would paint over it and report nothing.
+    """
     if not path.is_file():
         problem = "not a regular file" if path.exists() else "no such file or folder"
         raise VideoError(f"{path}: {problem}")
@@ -40,7 +44,11 @@ def open_stream(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise VideoError(f"{path}: {cause}") from error
     try:
         with container:
-            yield container, _picture_stream(path, container)
+            stream = _picture_stream(path, container)
+            # Loader workers already fill the cores.
+            stream.codec_context.thread_count = 1
+            stream.codec_context.options = {"err_detect": "explode"} if strict else {}
+            yield container, stream
     except av.FFmpegError as error:
         raise VideoError(f"{path}: the video is damaged ({error.strerror})") from error
 
@@ -51,10 +59,6 @@ def _picture_stream(path: Path, container: InputContainer) -> VideoStream:
             continue
         if stream.codec_context is None:
             raise VideoError(f"{path}: PyAV has no decoder for the video's codec")
-        # Loader workers already fill the cores.
-        stream.codec_context.thread_count = 1
-        # By default a decoder paints over damage and reports nothing.
-        stream.codec_context.options = {"err_detect": "explode"}
         return stream
     raise VideoError(f"{path}: the file holds no picture")
 
@@ -62,3 +66,11 @@ def _picture_stream(path: Path, container: InputContainer) -> VideoStream:
 def packets_of(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
     """The packets from here on, without the empty ones, which would end the decoding."""
     return (packet for packet in container.demux(stream) if packet.size)
+
+
+def display_matrix(frame: av.VideoFrame) -> list[int]:
+    """[a, b, c, d], such that the stored pixel (x, y) is shown at (a x + c y, b x + d y)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return [1, 0, 0, 1]
+    return np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist()
