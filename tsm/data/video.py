@@ -79,17 +79,22 @@ class Video(ABC):
 
 def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Video:
     """Open a local video file with `decoder`, or a folder of numbered JPEG or PNG frames."""
-    from tsm.data.decord_video import DecordVideo
-    from tsm.data.frame_folder import FrameFolder
-    from tsm.data.pyav_video import PyAVVideo
-
     if decoder not in ("pyav", "decord"):
         raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
     path = Path(path).absolute()
+    # Each reader imports a slow library of its own, so only the one in use is loaded.
     try:
         if path.is_dir():
+            from tsm.data.frame_folder import FrameFolder
+
             return FrameFolder(path)
-        return PyAVVideo(path) if decoder == "pyav" else DecordVideo(path)
+        if decoder == "decord":
+            from tsm.data.decord_video import DecordVideo
+
+            return DecordVideo(path)
+        from tsm.data.pyav_video import PyAVVideo
+
+        return PyAVVideo(path)
     except OSError as error:
         raise VideoError(f"{path}: {error.strerror}") from error
 
