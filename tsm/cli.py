@@ -11,12 +11,13 @@ from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 from tsm.config import DataConfig, Decoder, add_settings, load_config, recipes
 from tsm.errors import TSMError, VideoError
 
+TOP_K = 5
 DATA_HELP = "A folder of class folders, optionally under train/, val/ and test/."
 
 
 class Parser(ArgumentParser):
-    def __init__(self, description: str, **options: object) -> None:
-        super().__init__(description=description, allow_abbrev=False, **options)
+    def __init__(self, description: str) -> None:
+        super().__init__(prog="tsm", description=description, allow_abbrev=False)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage, which would bury the message under every setting."""
@@ -26,6 +27,7 @@ class Parser(ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Without defaults, so that the flags that were really given can be laid over a recipe.
     arguments = _parser().parse_args(argv, defaults=False)
     command = COMMANDS[arguments.command]
     try:
@@ -45,7 +47,7 @@ def _parser() -> Parser:
     demo.add_argument("--out", metavar="DIR", help="A new folder; by default one under runs/.")
 
     train = Parser("Train a model on a folder of videos.")
-    train.add_argument("folder", metavar="DATA", help=DATA_HELP)
+    train.add_argument("DATA", help=DATA_HELP)
     train.add_argument("--out", metavar="DIR", help="A new folder; by default one under runs/.")
     train.add_argument(
         "--config",
@@ -57,19 +59,19 @@ def _parser() -> Parser:
     evaluate = Parser("Score a model on labelled videos.")
     predict = Parser("Label videos.")
     for command in evaluate, predict:
-        command.add_argument("model", metavar="MODEL", help="A model file or a run folder.")
+        command.add_argument("MODEL", help="A model file or a run folder.")
         command.add_argument("--json", action="store_true", help="Print JSON, a line a result.")
         command.add_argument("--device", help="cuda, cuda:N, mps or cpu; by default the best.")
-    evaluate.add_argument("folder", metavar="DATA", help=DATA_HELP)
+    evaluate.add_argument("DATA", help=DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="By default test, else val, else all.")
     evaluate.add_argument("--data.decoder", type=Decoder, help="The library that decodes video.")
     evaluate.add_argument("--data.workers", type=int, metavar="N", help="Processes that decode.")
-    predict.add_argument("videos", metavar="VIDEO", nargs="+", help="Files or folders of frames.")
-    predict.add_argument("--top_k", type=int, default=5, metavar="K", help="Classes to show.")
+    predict.add_argument("VIDEO", nargs="+", help="Files or folders of frames.")
+    predict.add_argument("--top_k", type=int, default=TOP_K, metavar="K", help="Classes to show.")
 
     doctor = Parser("Check the installation and say what is missing.")
 
-    parser = Parser("Video action recognition with the Temporal Shift Module.", prog="tsm")
+    parser = Parser("Video action recognition with the Temporal Shift Module.")
     commands = parser.add_subcommands(dest="command")
     for name, command in zip(COMMANDS, (demo, train, evaluate, predict, doctor), strict=True):
         commands.add_subcommand(name, command, help=command.description)
@@ -86,7 +88,7 @@ def _demo(arguments: Namespace) -> int:
 
 def _train(arguments: Namespace) -> int:
     flags = arguments.as_dict()
-    folder, out, recipe = flags.pop("folder"), flags.pop("out", None), flags.pop("config", None)
+    folder, out, recipe = flags.pop("DATA"), flags.pop("out", None), flags.pop("config", None)
     config = load_config(recipe, flags)
 
     from tsm.training import train
@@ -100,7 +102,7 @@ def _evaluate(arguments: Namespace) -> int:
     from tsm.training.metrics import describe_scores
 
     config = DataConfig(**arguments.as_dict().get("data", {}))
-    model, folder = Path(arguments.model), Path(arguments.folder)
+    model, folder = Path(arguments.MODEL), Path(arguments.DATA)
     split, scores = evaluate(model, folder, arguments.get("split"), config, arguments.get("device"))
     if arguments.get("json"):
         print(json.dumps({**scores, "split": split}))
@@ -112,11 +114,11 @@ def _evaluate(arguments: Namespace) -> int:
 def _predict(arguments: Namespace) -> int:
     from tsm.inference import load
 
-    recognizer = load(arguments.model, arguments.get("device"))
+    recognizer = load(arguments.MODEL, arguments.get("device"))
     status = 0
-    for video in arguments.videos:
+    for video in arguments.VIDEO:
         try:
-            ranking = recognizer.predict(video, arguments.get("top_k", 5))
+            ranking = recognizer.predict(video, arguments.get("top_k", TOP_K))
         except VideoError as error:
             _report(error)
             status = 1

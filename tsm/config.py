@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass, field
+from difflib import get_close_matches
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from os import PathLike
@@ -154,18 +155,12 @@ def load_config(source: ConfigSource = None, flags: Mapping[str, Any] | None = N
     else:
         origin, recipe = str(source), _read_recipe(source)
 
-    version = recipe.pop("version", VERSION)
+    version = recipe.pop("version", 1)
     if version != VERSION:
         raise ArgumentError(
             f"{origin} has format version {version!r}; this tsm reads {VERSION}. Upgrade tsm."
         )
-    parser = ArgumentParser(exit_on_error=False)
-    add_settings(parser)
-    try:
-        settings = parser.parse_object(recipe)
-        values = parser.parse_object(dict(flags or {}), namespace=settings).as_dict()
-    except ParserError as error:
-        raise ArgumentError(f"{origin}: {error}") from None
+    values = _parse(_dotted(recipe, origin) | _dotted(flags or {}, "flags"), origin)
     sections = {name: section(**values[name]) for name, section in SECTIONS.items()}
     return Config(**sections, device=values["device"])
 
@@ -174,6 +169,43 @@ def recipes() -> dict[str, Traversable]:
     folder = files("tsm") / "configs"
     entries = sorted(folder.iterdir(), key=str) if folder.is_dir() else []
     return {entry.name.removesuffix(".yaml"): entry for entry in entries}
+
+
+def _dotted(settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """{"train": {"lr": 1}} -> {"train.lr": 1}"""
+    dotted = {}
+    for key, content in settings.items():
+        entries = {str(key): content}
+        if key in SECTIONS:
+            is_section = content is None or isinstance(content, Mapping)
+            require(is_section, f"{origin}: {key}", content, "a section of settings")
+            entries = {f"{key}.{name}": value for name, value in (content or {}).items()}
+        for name, value in entries.items():
+            if name in dotted:
+                raise ArgumentError(f"{origin} repeats {name}")
+            dotted[name] = str(value) if isinstance(value, Path) else value
+    return dotted
+
+
+def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Checks the names and types of dotted settings, and nests them among the defaults."""
+    defaults = _dotted(asdict(Config()), "defaults")
+    for name in settings:
+        if name not in defaults:
+            close = get_close_matches(name, defaults, n=1)
+            hint = f"did you mean {close[0]}?" if close else "see `tsm train --help`"
+            raise ArgumentError(f"{origin}: there is no setting {name}; {hint}")
+    parser = ArgumentParser(exit_on_error=False)
+    add_settings(parser)
+    try:
+        values = parser.parse_object(settings)
+    except ParserError as error:
+        raise ArgumentError(f"{origin}: {error}") from None
+    # jsonargparse lets null pass for any type.
+    for name, default in defaults.items():
+        if values[name] is None and default is not None:
+            raise ArgumentError(f"{origin}: {name} has no value; give one or leave it out")
+    return values.as_dict()
 
 
 def _read_recipe(source: str | PathLike[str]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _draw_scene(rng: np.random.Generator) -> np.ndarray:
     """uint8 [8, SIDE, SIDE, 3]: a bright disc at eight places along a line, on a dark ground."""
     rows, columns = np.mgrid[:SIDE, :SIDE] / SIDE
     x = np.linspace(rng.uniform(0.15, 0.25), rng.uniform(0.75, 0.85), 8)[:, None, None]
-    y = np.linspace(*rng.uniform(0.3, 0.7, size=2), num=8)[:, None, None]
+    y = np.linspace(rng.uniform(0.3, 0.7), rng.uniform(0.3, 0.7), 8)[:, None, None]
     inside = np.hypot(columns - x, rows - y) < rng.uniform(0.1, 0.15)
     disc, ground = rng.integers(150, 256, size=3), rng.integers(0, 80, size=3)
     return np.where(inside[..., None], disc, ground).astype(np.uint8)

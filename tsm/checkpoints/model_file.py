@@ -111,8 +111,8 @@ def _build(path: Path, info: ModelInfo) -> TSM:
             f"{path} was trained with a module of your own; load it with tsm.load(path, model=...)"
         )
     try:
-        # Whatever the file says, it must not make us fetch or open other weights.
-        model = TSM(**info.architecture | {"pretrained": False})
+        # Spelt out, so that a file cannot set it and make us fetch or open other weights.
+        model = TSM(**info.architecture, pretrained=False)
     except (TypeError, ValueError) as error:
         raise TSMError(f"cannot build the network that {path} describes: {error}") from None
     if model.classifier.out_features != len(info.classes):

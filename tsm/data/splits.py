@@ -44,7 +44,7 @@ def find_splits(data: str | PathLike[str]) -> Splits:
     if folders:
         _warn_of_strays([entry for entry in _entries(root) if entry not in folders.values()])
     found = {name: _examples(folder) for name, folder in (folders or {UNSPLIT: root}).items()}
-    splits = {name: examples for name, examples in found.items() if examples}
+    splits = {name: found[name] for name in ("train", "val", "test", UNSPLIT) if found.get(name)}
     if set(class_names(splits)) <= SPLIT_FOLDERS.keys():
         raise TSMError(f"{root} has no videos in class folders; {LAYOUT}")
     return splits

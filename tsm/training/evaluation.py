@@ -78,9 +78,13 @@ def _apply_recorded_split(splits: Splits, run: Path, data: Path, split: str | No
     trained = len(present & recorded.get("train", set()))
     if not trained:
         return splits
-    if split not in recorded:
-        say(f"The model was trained on {trained} of these videos; --split val leaves them out.")
-        return splits
-    if missing := recorded[split] - present:
+    if split in recorded and (missing := recorded[split] - present):
         raise TSMError(f"{min(missing)} is missing from the {split} split that {run} recorded")
-    return {split: [example for example in examples if example.path in recorded[split]]}
+    if split in (None, UNSPLIT):
+        remedy = "; --split val leaves them out" if "val" in recorded else ""
+        say(f"The model was trained on {trained} of these videos{remedy}.")
+        return splits
+    return {
+        name: [example for example in examples if example.path in paths]
+        for name, paths in recorded.items()
+    }

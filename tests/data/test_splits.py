@@ -1,0 +1,65 @@
+import pytest
+
+from tsm import TSMError
+from tsm.data.splits import find_splits
+
+
+@pytest.fixture
+def find(tmp_path):
+    def find(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        return {
+            split: [(path.relative_to(tmp_path).as_posix(), label) for path, label in examples]
+            for split, examples in find_splits(tmp_path).items()
+        }
+
+    return find
+
+
+def test_class_folders_hold_files_subfolders_and_frames(find):
+    litter = ["a/._1.mp4", "a/.DS_Store", "a/notes.txt", "__MACOSX/a/1.mp4", ".git/x.mp4"]
+    assert find("b/day/2.MOV", "a/1.mp4", "a/cover.jpg", "a/frames/0.jpg", *litter) == {
+        "all": [("a/1.mp4", "a"), ("a/frames", "a"), ("b/day/2.MOV", "b")]
+    }
+
+
+def test_split_folders_may_be_spelt_in_other_ways(find):
+    assert find("Train/a/1.mp4", "validation/a/2.mp4", "test/a/3.mp4") == {
+        "train": [("Train/a/1.mp4", "a")],
+        "val": [("validation/a/2.mp4", "a")],
+        "test": [("test/a/3.mp4", "a")],
+    }
+
+
+def test_train_can_be_a_class(find):
+    assert find("bus/1.mp4", "train/2.mp4") == {
+        "all": [("bus/1.mp4", "bus"), ("train/2.mp4", "train")]
+    }
+
+
+def test_both_spellings_of_an_accent_are_one_class(find):
+    splits = find("train/caf\u00e9/1.mp4", "test/cafe\u0301/2.mp4")
+    assert splits["train"][0][1] == splits["test"][0][1] == "caf\u00e9"
+
+
+def test_what_is_left_out_is_named(find, caplog):
+    assert list(find("train/a/1.mp4", "train/loose.mp4", "train/b/x.txt", "dev/a/2.mp4")) == [
+        "train"
+    ]
+    assert all(name in caplog.text for name in ("loose.mp4", "train/b", "dev/a/2.mp4"))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "no videos in class folders"),
+        (["1.mp4"], "no videos in class folders"),
+        (["train/1.mp4", "test/2.mp4"], "no videos in class folders"),
+        (["val/a/1.mp4", "valid/a/2.mp4"], "both the val split"),
+    ],
+)
+def test_other_layouts_are_errors(find, names, message):
+    with pytest.raises(TSMError, match=message):
+        find(*names)

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tsm
+from tests.toys import ColourModel, colour_frames, write_colours
+from tsm.data import BatchTransform, VideoDataset, collate, open_video
+
+RUN = Path(__file__).parents[1] / "fixtures/run_v1"
+
+
+@pytest.fixture
+def recognizer(device):
+    return tsm.load(RUN, device, model=ColourModel())
+
+
+def test_predictions_are_ranked_probabilities(recognizer):
+    names, probabilities = zip(*recognizer.predict(colour_frames("green")), strict=True)
+    assert names[0] == "green" and sorted(names) == recognizer.classes
+    assert list(probabilities) == sorted(probabilities, reverse=True)
+    assert sum(probabilities) == pytest.approx(1)
+    assert len(recognizer.predict(colour_frames("green"), top_k=2)) == 2
+
+
+def test_files_frames_and_datasets_take_one_path(recognizer, tmp_path, device):
+    dataset = VideoDataset(write_colours(tmp_path, 4, ["red"]), num_segments=2, size=16)
+    for index, path in enumerate(dataset.paths):
+        clips, _ = BatchTransform(device)(collate([dataset[index]]))
+        expected = [("red", recognizer.model(clips).softmax(1).max().item())]
+        with open_video(path) as video:
+            frames = video.read(range(len(video)))
+        rgb_view_of_bgr = frames.flip(-1).numpy()[..., ::-1]
+        for source in path, str(path), frames.to(device), rgb_view_of_bgr:
+            assert recognizer.predict(source, top_k=1) == expected
+
+
+def test_predicting_does_not_disturb_training(recognizer):
+    expected = recognizer.predict(colour_frames("red"))
+    model = recognizer.model.train()
+    model.norm.eval()
+    assert recognizer.predict(colour_frames("red")) == expected
+    assert (model.training, model.dropout.training, model.norm.training) == (True, True, False)
+    assert all(p.requires_grad and p.dtype == torch.float32 for p in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([torch.zeros(4, 8, 8, 3)], "uint8 RGB frames.*float32"),
+        ([np.zeros((4, 3, 8, 8), np.uint8)], r"\[4, 3, 8, 8\]"),
+        ([np.zeros((0, 8, 8, 3), np.uint8)], r"\[0, 8, 8, 3\]"),
+        ([[1, 2]], "not list"),
+        (["absent.mp4"], "absent.mp4"),
+        ([colour_frames("red"), 0], "top_k"),
+    ],
+)
+def test_bad_arguments_are_named(recognizer, arguments, message):
+    with pytest.raises(tsm.TSMError, match=message):
+        recognizer.predict(*arguments)

@@ -1,0 +1,80 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from tsm import TSMError
+from tsm.config import SECTIONS, Config, load_config, recipes
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, flags=None, encoding="utf-8"):
+        (tmp_path / "recipe.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "recipe.yaml", flags)
+
+    return read
+
+
+def test_flags_win_over_the_file_and_the_file_over_the_defaults(read):
+    config = read("train: {epochs: 3, lr: 3e-4}", {"train": {"epochs": 5}})
+    assert (config.train.epochs, config.train.lr, config.train.batch_size) == (5, 3e-4, 16)
+
+
+def test_a_resolved_config_is_a_recipe(read):
+    model = {"heads": ["context"], "pretrained": Path("weights.pth")}
+    config = load_config({"model": model, "data": {"group": r"_s(\d+)", "crop_scale": [0.5, 1]}})
+    assert config.model.heads == ("context",)
+    assert read(config.to_yaml()) == load_config(config) == config
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_built_in_recipes_load_by_name(name):
+    assert load_config(name) != Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(read, encoding):
+    text = "# café\r\nmodel:\r\n  # size: 1\r\ntrain.epochs: 3\r\ntrain:\r\n  lr: '0.5' \r\n"
+    assert read(text, encoding=encoding) == load_config({"train": {"epochs": 3, "lr": 0.5}})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {epoch: 3}", "no setting train.epoch; did you mean train.epochs"),
+        ("train: {epochs: 2.5}", "train.epochs"),
+        ("train: {epochs: }", "train.epochs has no value"),
+        ("train: {epochs: 0}", "train.epochs must be at least 1, not 0"),
+        ("train: {lr: .nan}", "train.lr must be a positive number"),
+        ("train: {lr: '0,001'}", "train.lr"),
+        ("train: 3", "train must be a section"),
+        ("train: {lr: 1}\ntrain: {epochs: 2}", "line 2 repeats 'train'"),
+        ("train.lr: 1\ntrain: {lr: 2}", "repeats train.lr"),
+        ("model: {shift: sideways}", "past_first"),
+        ("model: {heads: [nose]}", "attention"),
+        ("model: {num_segments: 1}\ntrain: {batch_size: 1}", "BatchNorm"),
+        ("data: {crop_scale: [1, 0.5]}", "data.crop_scale must be"),
+        ("data: {group: '('}", "not a regular expression"),
+        ("version: 2", "format version 2.*Upgrade"),
+        ("train:\n\tlr: 1", "line 2"),
+        ("device: !!python/object/apply:os.getcwd []", "cannot read"),
+        ("", "must hold settings"),
+    ],
+)
+def test_mistakes_are_named(read, text, message):
+    with pytest.raises(TSMError, match=message):
+        read(text)
+
+
+def test_an_unknown_recipe_lists_the_known_ones():
+    with pytest.raises(TSMError, match=r"neither a file nor a built-in recipe \(.*demo"):
+        load_config("dmeo")
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    names = [f"{name}.{key}" for name, section in SECTIONS.items() for key in asdict(section())]
+    assert [name for name in names if f"| `{name}` |" not in manual] == []

@@ -1,0 +1,50 @@
+"""Files that an earlier version wrote must always open. Never regenerate these fixtures."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import tsm
+from tests.toys import ColourModel, colour_frames, toy_config, write_colours
+from tsm.config import load_config
+from tsm.training.run_folder import read_split
+
+RUN = Path(__file__).parent / "fixtures/run_v1"
+
+
+def test_model_file_version_1():
+    recognizer = tsm.load(RUN / "model.safetensors", "cpu", model=ColourModel())
+    assert recognizer.classes == ["blue", "green", "red"]
+    assert recognizer.predict(colour_frames("red"))[0] == ("red", pytest.approx(0.91344, abs=1e-4))
+
+
+def test_network_of_model_file_version_1():
+    """Stands in for a file of megabytes: its architecture, and the names and shapes it holds."""
+    stored = json.loads((RUN.parent / "resnet18_v1.json").read_text())
+    model = tsm.TSM(**stored["architecture"])
+    assert {name: list(w.shape) for name, w in model.state_dict().items()} == stored["tensors"]
+
+
+def test_config_version_1():
+    config = load_config(RUN / "config.yaml")
+    assert (config.model.pretrained, config.data.size, config.train.lr) == (False, 16, 0.2)
+
+
+def test_split_version_1():
+    splits = read_split(RUN, Path("data"))
+    assert len(splits["train"]) == 12
+    assert splits["val"] == {
+        Path("data", name) for name in ["blue/s2.mp4", "green/s2.mp4", "red/s1.mp4"]
+    }
+
+
+def test_metrics_keep_every_field_of_version_1(tmp_path):
+    stored = json.loads((RUN / "metrics.json").read_text())
+    data = write_colours(tmp_path / "data", per_class=2)
+    run = tsm.train(data, tmp_path / "run", config=toy_config(train__epochs=1), model=ColourModel())
+    fresh = json.loads((run / "metrics.json").read_text())
+    assert fresh["version"] == stored["version"]
+    assert fresh.keys() >= stored.keys()
+    assert fresh["epochs"][0].keys() >= stored["epochs"][0].keys()
+    assert fresh["epochs"][0]["val"].keys() >= stored["epochs"][0]["val"].keys()

@@ -1,0 +1,58 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.toys import write_colours
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The unpacked wheel, built offline through the sdist from a copy that is then deleted."""
+    source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
+    for name in "tsm", "kernels", "configs":
+        shutil.copytree(ROOT / name, source / name, symlinks=True)
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--no-isolation", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    shutil.unpack_archive(wheel, folder, "zip")
+    shutil.rmtree(source)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["kernels", "configs"])
+def test_the_wheel_holds_the_data_files(installed, name):
+    def contents(folder):
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    assert contents(installed / "tsm" / name) == contents(ROOT / name) != {}
+
+
+def test_the_wheel_works_outside_the_checkout(installed, tmp_path):
+    write_colours(tmp_path / "data", per_class=2)
+    session = """
+from importlib.metadata import distribution
+import tsm
+
+(command,) = distribution("tsm-cupy").entry_points
+main = command.load()
+assert main("train data --config demo --train.epochs 1 --out run".split()) == 0
+assert main("predict run data/red/s0.mp4".split()) == 0
+print(tsm.__file__)
+"""
+    out = python("-c", session, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(installed)})
+    run, prediction, package = out.splitlines()
+    assert run == "run" and prediction.startswith("data/red/s0.mp4: ")
+    assert Path(package).is_relative_to(installed)

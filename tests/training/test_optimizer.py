@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import tsm
+from tests.toys import ColourModel
+from tsm.training.optimizer import warmup_cosine
+
+
+def test_only_weights_decay_and_frozen_parameters_are_left_out():
+    model = ColourModel()
+    model.norm.bias.requires_grad_(False)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = tsm.parameter_groups(model, weight_decay=0.1)
+    decays = {names[p]: group["weight_decay"] for group in groups for p in group["params"]}
+    assert decays == {"linear.weight": 0.1, "linear.bias": 0, "norm.weight": 0}
+
+
+@pytest.mark.parametrize(
+    ("steps", "warmup", "expected"),
+    [(5, 0.4, [1 / 3, 2 / 3, 1, 0.75, 0.25]), (2, 0, [1, 0.5]), (1, 0.9, [1])],
+)
+def test_the_rate_rises_then_falls_and_no_step_is_wasted(steps, warmup, expected):
+    optimizer = torch.optim.SGD(ColourModel().parameters(), lr=1)
+    schedule = warmup_cosine(optimizer, steps, warmup)
+    rates = []
+    for _ in range(steps):
+        rates += schedule.get_last_lr()
+        optimizer.step()
+        schedule.step()
+    assert rates == pytest.approx(expected)

@@ -1,0 +1,158 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tsm
+from tests.toys import COLOURS, ColourModel, colour_frames, toy_config, write_colours
+from tsm.checkpoints.model_file import load_model
+from tsm.config import load_config
+from tsm.training import loop
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("data") / "colours")
+
+
+def train(data, out, model=None, **settings):
+    torch.manual_seed(0)
+    return tsm.train(data, out, config=toy_config(**settings), model=model or ColourModel())
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16", "fp16"])
+def test_a_run_learns_and_records_itself(colours, tmp_path, device, precision):
+    settings = {"device": device, "train__precision": precision, "train__epochs": 30}
+    run = train(colours, tmp_path / "run", **settings)
+    assert load_config(run / "config.yaml") == load_config(toy_config(**settings))
+    assert [epoch["epoch"] for epoch in metrics(run)["epochs"]] == list(range(1, 31))
+    held_out = json.loads((run / "split.json").read_text())["splits"]["val"]
+    assert [Path(name).parent.name for name in held_out] == list(COLOURS)
+    assert load_model(run, ColourModel())[1].clip_seconds == pytest.approx(2)
+    recognizer = tsm.load(run, "cpu", model=ColourModel())
+    assert [recognizer.predict(colour_frames(name))[0][0] for name in COLOURS] == list(COLOURS)
+
+
+def test_the_seed_fixes_the_weights_whatever_the_workers(colours, tmp_path):
+    def weights(name, **settings):
+        run = train(colours, tmp_path / name, train__epochs=3, train__batch_size=4, **settings)
+        return (run / "model.safetensors").read_bytes()
+
+    assert weights("a") == weights("b", data__workers=2) != weights("c", train__seed=1)
+
+
+def test_the_best_epoch_by_mean_class_accuracy_is_kept(colours, tmp_path, monkeypatch):
+    script, snapshots = iter([(0.1, 0.5), (0.2, 0.9), (1.0, 0.6)]), []
+
+    def score(model, loader, transform):
+        snapshots.append(model.linear.weight.clone())
+        top1, mean = next(script)
+        return {"top1": top1, "top5": 1, "mean_class_accuracy": mean, "videos": 3}
+
+    monkeypatch.setattr(loop, "score", score)
+    model = ColourModel()
+    run = train(colours, tmp_path, model, train__epochs=3)
+    assert metrics(run)["saved_epoch"] == 2
+    assert torch.equal(load_model(run, ColourModel())[0].linear.weight, snapshots[1])
+    assert torch.equal(model.linear.weight, snapshots[1])
+
+
+def test_test_videos_never_choose_the_epoch(colours, tmp_path):
+    shutil.copytree(colours, tmp_path / "data/train")
+    shutil.copytree(colours / "red", tmp_path / "data/test/red")
+    run = train(tmp_path / "data", tmp_path / "run")
+    assert metrics(run)["saved_epoch"] == 8
+    assert all(epoch["val"] is None for epoch in metrics(run)["epochs"])
+    assert metrics(run)["test"] == {"top1": 1, "top5": 1, "mean_class_accuracy": 1, "videos": 5}
+    assert not (run / "split.json").exists()
+
+
+def test_a_leftover_clip_does_not_reach_batch_norm(colours, tmp_path):
+    run = train(colours, tmp_path, train__epochs=1, train__batch_size=11)
+    assert len(json.loads((run / "split.json").read_text())["splits"]["train"]) == 12
+    assert load_model(run, ColourModel())[0].norm.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [("cpu", "auto"), *(pytest.param("cuda", p, marks=pytest.mark.gpu) for p in ("auto", "fp16"))],
+)
+def test_a_tsm_trains_on_two_videos(tmp_path, device, precision):
+    data = write_colours(tmp_path / "data", per_class=1, classes=["blue", "red"])
+    config = toy_config(device=device, train__epochs=2, train__lr=1e-3, train__precision=precision)
+    recognizer = tsm.load(tsm.train(data, tmp_path / "run", config=config), "cpu")
+    assert recognizer.model.architecture == tsm.TSM(2, "resnet18", 2).architecture
+    assert sum(p for _, p in recognizer.predict(data / "red/s0.mp4")) == pytest.approx(1)
+
+
+def test_runs_are_never_overwritten(colours, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (train(colours, None, train__epochs=1) for _ in range(2))
+    assert (first, second) == (Path("runs/colours"), Path("runs/colours-2"))
+    before = {path: path.read_bytes() for path in first.iterdir()}
+    with pytest.raises(tsm.TSMError, match="not an empty folder"):
+        train(colours, first)
+    assert {path: path.read_bytes() for path in first.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a/1.mp4", "b/1.mp4", "c/1.mp4"], r"a.1\.mp4"),
+        (["a/1.mp4", "b/1.mp4"], r"into \[1, 3\].*need \[1, 2\]"),
+        (["a/1.mp4"], "at least two"),
+        (["test/a/1.mp4", "test/b/1.mp4"], "none in a train/ folder"),
+        ([], "not a folder"),
+    ],
+)
+def test_bad_data_leaves_no_run_behind(tmp_path, files, message):
+    for name in files:
+        (tmp_path / "data" / name).parent.mkdir(parents=True)
+        (tmp_path / "data" / name).touch()
+    with pytest.raises(tsm.TSMError, match=message):
+        train(tmp_path / "data", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_missing_weights_leave_no_run_behind(colours, tmp_path):
+    with pytest.raises(tsm.TSMError, match=r"absent\.pth"):
+        tsm.train(colours, tmp_path, config=toy_config(model__pretrained="absent.pth"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_unknown_test_class_stops_the_run_before_it_trains(colours, tmp_path):
+    shutil.copytree(colours, tmp_path / "data/train")
+    shutil.copytree(colours / "red", tmp_path / "data/test/Red")
+    with pytest.raises(tsm.TSMError, match="class 'Red'"):
+        train(tmp_path / "data", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_loss_that_is_not_finite_saves_nothing(colours, tmp_path):
+    model = ColourModel()
+    torch.nn.init.constant_(model.linear.weight, torch.nan)
+    with pytest.raises(tsm.TSMError, match=r"loss became nan.*--train\.lr"):
+        train(colours, tmp_path, model)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_documented_loop_of_ones_own(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    code = re.search(r"## A loop of your own.*?```python\n(.*?)```", manual, re.DOTALL)[1]
+    assert len(code.splitlines()) <= 30
+    write_colours(tmp_path / "videos/train", per_class=2, classes=["blue", "red"])
+    monkeypatch.chdir(tmp_path)
+    # The same architecture from scratch and a smaller picture: no download, and quick.
+    for before, after in ("pretrained=True", "pretrained=False"), ("size=224", "size=32"):
+        assert code.count(before) == 1
+        code = code.replace(before, after)
+    names = {"__name__": "__main__"}
+    exec(code, names)
+    assert names["loss"] < 0.1
