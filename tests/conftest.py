@@ -1,4 +1,5 @@
 import os
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -6,13 +7,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.ops import emulator
+from tsm.ops import _dispatch
+from tsm.ops._runtime import Kernel
+
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
     max_examples=50,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
 
@@ -41,3 +46,39 @@ def external_data():
     if not folder.is_dir():
         pytest.skip("needs third-party data: set TSM_TEST_DATA to its folder")
     return folder
+
+
+@dataclass
+class Backend:
+    """Where the ops run, and the names of the kernels launched so far."""
+
+    name: str
+    launched: list = field(default_factory=list)
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    def assert_ran(self, *kernels):
+        assert set(self.launched) >= (set() if self.name == "reference" else set(kernels))
+
+
+@pytest.fixture(params=["reference", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    """Also fills fresh tensors with NaN, so that an element that a kernel skips fails the test."""
+    backend, launch = Backend(request.param), Kernel.launch
+    if backend.name == "emulated":
+        if not emulator.available():
+            pytest.skip("needs Linux and g++ 12 or later, to run the kernels on a CPU")
+        emulator.register_on_cpu()
+        monkeypatch.setattr(_dispatch, "has_kernels", lambda x: True)
+        launch = emulator.launch
+
+    def recorded_launch(kernel, *args, **options):
+        backend.launched.append(kernel.name)
+        launch(kernel, *args, **options)
+
+    monkeypatch.setattr(Kernel, "launch", recorded_launch)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield backend
+    torch.use_deterministic_algorithms(False)

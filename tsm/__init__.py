@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from tsm.inference import load
     from tsm.models.network import TSM
     from tsm.models.shift import add_shift
-    from tsm.ops import TemporalShift
+    from tsm.ops import ContextProjection, ConvShift, FillDiagonal, Im2ColConv2d, TemporalShift
     from tsm.training import parameter_groups, train
 
 __all__ = [
     "TSM",
+    "ContextProjection",
+    "ConvShift",
+    "FillDiagonal",
+    "Im2ColConv2d",
     "TSMError",
     "TemporalShift",
     "add_shift",
@@ -29,6 +33,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ContextProjection": "tsm.ops",
+    "ConvShift": "tsm.ops",
+    "FillDiagonal": "tsm.ops",
+    "Im2ColConv2d": "tsm.ops",
     "TSM": "tsm.models.network",
     "TemporalShift": "tsm.ops",
     "add_shift": "tsm.models.shift",

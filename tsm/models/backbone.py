@@ -1,13 +1,16 @@
 """Builds a timm image model without its classifier, with ImageNet weights if they are wanted."""
 
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import timm
+from torch import nn
 
 from tsm.errors import ArgumentError, TSMError
+from tsm.ops import Im2ColConv2d
 
 _WEIGHTS_FILE = "model.safetensors"
 _HUB_TIMEOUT_SECONDS = 5
@@ -16,22 +19,36 @@ _HUB_TIMEOUT_SECONDS = 5
 def create_backbone(name: str, pretrained: bool | str | os.PathLike[str]) -> Any:
     """`pretrained` is True for the weights that timm has under the name, or a file of weights."""
     config = _pretrained_config(name)
+    # timm would zero each residual branch, and the shift with it: a short run never recovers.
+    is_resnet = name.partition(".")[0] in timm.list_models(module="resnet")
+    options: dict[str, Any] = {"zero_init_last": False} if is_resnet else {}
+    backbone = timm.create_model(name, num_classes=0, **options)
     if not pretrained:
-        # timm would zero each residual branch, and the shift with it: a short run never recovers.
-        is_resnet = name.partition(".")[0] in timm.list_models(module="resnet")
-        options: dict[str, Any] = {"zero_init_last": False} if is_resnet else {}
-        return timm.create_model(name, num_classes=0, **options)
+        return backbone
 
     file = _download(name, config.hf_hub_id) if pretrained is True else Path(pretrained)
     if not file.is_file():
         raise ArgumentError(f"pretrained must be true, false or a file, but {file} is not a file")
     try:
-        return timm.create_model(
-            name, pretrained=True, num_classes=0, pretrained_cfg_overlay={"file": str(file)}
-        )
+        # timm's own loading would pass over missing weights, once the classifier is gone.
+        weights = timm.models.load_state_dict(str(file), weights_only=True)
+        classifier = f"{config.classifier}."
+        backbone.load_state_dict({k: v for k, v in weights.items() if not k.startswith(classifier)})
     except Exception as error:  # each file format fails in ways of its own
-        reason = " ".join(str(error).split())[:200]
+        reason = textwrap.shorten(str(error), 200)
         raise ArgumentError(f"{file} does not hold weights for {name}: {reason}") from error
+    return backbone
+
+
+def use_im2col_stem(backbone: nn.Module) -> None:
+    """Makes the first convolution an `Im2ColConv2d`, with the weights that it has."""
+    conv = next((module for module in backbone.modules() if isinstance(module, nn.Conv2d)), None)
+    if type(conv) is not nn.Conv2d:
+        raise ArgumentError(
+            f"stem='im2col' needs a backbone that starts with an nn.Conv2d, "
+            f"got a {type(conv).__name__}"
+        )
+    conv.__class__ = Im2ColConv2d
 
 
 def _pretrained_config(name: str) -> Any:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError
-from tsm.models.backbone import create_backbone
+from tsm.models.backbone import create_backbone, use_im2col_stem
+from tsm.models.heads import create_heads
 from tsm.models.shift import add_shift, residual_blocks
 from tsm.ops._checks import check_int, check_tensor
 from tsm.ops._dispatch import has_kernels
@@ -27,6 +28,9 @@ class TSM(nn.Module):
         shift_ratio: The share of the channels in each moving group.
         shift_blocks: The names of the backbone's blocks that shift. By default, all residual ones.
         dropout: The share of the features dropped before the classifier, in training.
+        heads: Any of `context`, `adaptive` and `attention`, run in that list's order on the
+            frames' features before they are averaged.
+        stem: `im2col` computes the first convolution with `Im2ColConv2d`.
     """
 
     def __init__(
@@ -41,23 +45,29 @@ class TSM(nn.Module):
         shift_blocks: Sequence[str] | None = None,
         dropout: float = 0.0,
         heads: Sequence[str] = (),
-        stem: str = "conv",
+        stem: Literal["conv", "im2col"] = "conv",
     ) -> None:
         super().__init__()
         check_int("num_classes", num_classes, least=1)
         check_int("num_segments", num_segments, least=1)
         if shift not in (*STEPS, "none"):
             raise ArgumentError(f"shift must be one of {', '.join(STEPS)}, none, got {shift!r}")
+        if stem not in ("conv", "im2col"):
+            raise ArgumentError(f"stem must be conv or im2col, got {stem!r}")
         if not 0 <= dropout < 1:
             raise ArgumentError(f"dropout must be at least 0 and below 1, got {dropout}")
 
         self.backbone = create_backbone(backbone, pretrained)
+        if stem == "im2col":
+            use_im2col_stem(self.backbone)
+        blocks = list(residual_blocks(self.backbone))
         if shift == "none":
             shift_blocks = []
         else:
             add_shift(self.backbone, num_segments, shift_ratio, shift, blocks=shift_blocks)
-            shift_blocks = shift_blocks or list(residual_blocks(self.backbone))
+            shift_blocks = shift_blocks or blocks
         features = self.backbone.head_hidden_size
+        self.heads = create_heads(heads, features, num_segments)
         self.dropout = nn.Dropout(dropout)
         self.classifier = nn.Linear(features, num_classes)
 
@@ -95,7 +105,7 @@ class TSM(nn.Module):
         if frames.is_cuda:
             frames = frames.contiguous(memory_format=torch.channels_last)
         features = self.backbone(frames).unflatten(0, clips.shape[:2])
-        return self.classifier(self.dropout(features.mean(dim=1)))
+        return self.classifier(self.dropout(self.heads(features).mean(dim=1)))
 
     def describe(self, device: torch.device | str) -> str:
         """One line that says what the network is, and what runs it on a device."""

@@ -27,3 +27,8 @@ def check_int(name: str, value: object, least: int | None = None) -> None:
         raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
     if least is not None and value < least:
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
+
+
+def check_same_device(name: str, value: Tensor, x: Tensor) -> None:
+    if value.device != x.device:
+        raise ArgumentError(f"{name} must be on x's device, {x.device}, got {value.device}")

@@ -11,14 +11,16 @@ from tsm.ops._runtime import has_cupy
 _LIBRARY = torch.library.Library("tsm", "FRAGMENT")
 
 
-def define(schema: str, launch: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """Registers a CUDA op. `allocate` makes its outputs, which is all that torch.compile needs.
+def define(
+    schema: str, launch: Callable[..., Any], allocate: Callable[..., Any], device: str = "CUDA"
+) -> Any:
+    """Registers an op. `allocate` makes its outputs, which is all that torch.compile needs.
 
     Gradients come from an `autograd.Function` around the op: `torch.library.custom_op` would
     double the host time of a call.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, launch, "CUDA")
+    _LIBRARY.impl(name, launch, device)
     torch.library.register_fake(f"tsm::{name}", allocate, lib=_LIBRARY)
     return getattr(torch.ops.tsm, name).default
 
@@ -27,21 +29,32 @@ def has_kernels(x: Tensor) -> bool:
     return x.is_cuda and has_cupy()
 
 
-def uses_kernels(x: Tensor) -> bool:
-    """Exporters and torch.func get the reference, because they understand only standard ops."""
-    if torch.compiler.is_dynamo_compiling():  # older torch claims to be exporting here too
-        return has_kernels(x)
+def is_exporting() -> bool:
+    if torch.compiler.is_dynamo_compiling():  # where older torch claims to be exporting too
+        return False
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def needs_standard_ops() -> bool:
+    """Exporters, torch.func and forward-mode AD understand nothing else, and get the references."""
     return (
-        not torch.compiler.is_exporting()
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and has_kernels(x)
+        is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
+def uses_kernels(x: Tensor) -> bool:
+    return has_kernels(x) and not needs_standard_ops()
+
+
 def apply(function: type[torch.autograd.Function], op: Any, *args: Any) -> Any:
-    """Calls an op through its autograd function, or directly when nothing is being recorded."""
-    return function.apply(*args) if torch.is_grad_enabled() else op(*args)
+    """Calls an op through its autograd function, or directly when there is nothing to record."""
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return function.apply(*args)
+    return op(*args)
 
 
 def memory_format_of(x: Tensor) -> torch.memory_format:

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -20,6 +20,12 @@ OPTIONS = ("--std=c++17",)
 
 # Kernels that only move elements take them as integers of the same size.
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
+SCALARS = {
+    torch.float16: "__half",
+    torch.bfloat16: "__nv_bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
 
 Variant = tuple[str | int, ...]
 """A kernel's template arguments."""
@@ -35,7 +41,7 @@ class Kernel:
     """A kernel template in `kernels/<file>.cu`, with every variant that may be launched."""
 
     def __init__(self, file: str, name: str, variants: Iterable[Variant]) -> None:
-        self.file, self.name, self.variants = file, name, tuple(variants)
+        self.file, self.name, self.variants = file, name, tuple(dict.fromkeys(variants))
         self._loaded: dict[tuple[Variant, int], Callable[..., None]] = {}
 
     def source(self) -> str:
@@ -59,8 +65,6 @@ class Kernel:
         self, variant: Variant, blocks: int, *args: Any, threads: int = THREADS, shared: int = 0
     ) -> None:
         """Runs on the device of the first argument. Integers arrive as 64 bits, None as null."""
-        if blocks == 0:
-            return
         device = args[0].get_device()
         values = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
         # The public forms of these calls build Python objects, and take several times as long.
@@ -110,26 +114,42 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def packed(types: Iterable[tuple[int, str]]) -> list[Variant]:
-    """Each (size in bytes, C type) with every pack width that it can have."""
-    widths = (1, 2, 4, 8, 16)
-    return [(name, n) for size, name in types for n in widths if size * n <= PACK_BYTES]
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The header's `Sum`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def pack_widths(size: int) -> list[int]:
+    """Every width that a pack of elements of `size` bytes can have."""
+    return [width for width in (1, 2, 4, 8, 16) if size * width <= PACK_BYTES]
+
+
+FLOAT_WORD_PACKS = [(WORDS[size], n) for size in (2, 4, 8) for n in pack_widths(size)]
+SCALAR_PACKS = [(name, n) for dtype, name in SCALARS.items() for n in pack_widths(dtype.itemsize)]
 
 
 def pack_width(x: Tensor, *lengths: int) -> int:
     """The most elements of x that one aligned access can move, and that divides all the lengths."""
-    size = x.element_size()
-    return math.gcd(PACK_BYTES // size, x.data_ptr() // size, *lengths)
+    return math.gcd(PACK_BYTES, x.data_ptr(), math.gcd(*lengths) * x.itemsize) // x.itemsize
 
 
 def struct(*fields: int) -> np.ndarray:
-    """A C struct of 64-bit integers, which CuPy passes by value."""
-    words = [field % 2**64 for field in fields]
-    return np.array([(words,)], dtype=[("fields", np.uint64, (len(words),))])
+    """A C struct of 64-bit integers, none negative, which CuPy passes by value."""
+    return np.array(fields, dtype=np.uint64).view(_struct_type(len(fields)))
+
+
+@functools.cache
+def _struct_type(fields: int) -> np.dtype:
+    return np.dtype([(f"field{i}", np.uint64) for i in range(fields)])
+
+
+def divisor_fields(*values: int) -> Iterator[int]:
+    """The fields of the header's `Divisor`. Rounded up, a reciprocal is exact below 2^63."""
+    for value in values:
+        shift = (value - 1).bit_length()
+        yield from (value, ceil_div(2 ** (63 + shift), value), shift)
 
 
 @functools.lru_cache(maxsize=4096)
 def divisor(value: int) -> np.ndarray:
-    """The header's `Divisor`. Rounding the reciprocal up is exact for dividends below 2^63."""
-    shift = (value - 1).bit_length()
-    return struct(value, ceil_div(2 ** (63 + shift), value), shift)
+    return struct(*divisor_fields(value))

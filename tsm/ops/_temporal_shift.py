@@ -1,37 +1,37 @@
 """Temporal shift: some channels of each frame come from the frames before and after it."""
 
-import functools
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.ops._checks import check_int, check_tensor
 from tsm.ops._dispatch import apply, define, memory_format_of, uses_kernels
-from tsm.ops._runtime import THREADS, WORDS, Kernel, ceil_div, divisor, pack_width, packed
+from tsm.ops._runtime import FLOAT_WORD_PACKS, THREADS, WORDS, Kernel, ceil_div, divisor, pack_width
 
 Direction = Literal["past_first", "future_first", "causal"]
 
 # The frame that each of the two channel groups reads, relative to its own.
 STEPS = {"past_first": (-1, 1), "future_first": (1, -1), "causal": (-1, 0)}
 
-_KERNEL = Kernel("temporal_shift", "temporal_shift", packed((n, WORDS[n]) for n in (2, 4, 8)))
+_KERNEL = Kernel("temporal_shift", "temporal_shift", FLOAT_WORD_PACKS)
 
 
-@functools.lru_cache(maxsize=1024)
+@torch.compiler.assume_constant_result
 def group_ends(channels: int, shift_ratio: float) -> tuple[int, int]:
     """Where the two moving groups end. The products are float32, as PaddlePaddle's are."""
-    ratio = np.float32(shift_ratio)
-    return int(np.float32(channels) * ratio), int(np.float32(2 * channels) * ratio)
+    width = float(np.float32(shift_ratio) * channels)
+    return int(width), int(2 * width)
 
 
 def reference(
     x: Tensor, num_segments: int, shift_ratio: float, first_step: int, second_step: int
 ) -> Tensor:
-    first_end, second_end = group_ends(int(x.shape[1]), shift_ratio)
+    first_end, second_end = group_ends(guard_scalar(int(x.shape[1])), guard_scalar(shift_ratio))
     clips = x.reshape(x.shape[0] // num_segments, num_segments, *x.shape[1:])
 
     def moved(group: Tensor, step: int) -> Tensor:
@@ -65,7 +65,7 @@ def _launch(
     pack = pack_width(x, channels * channel_length)
     packs = x.numel() // pack
     _KERNEL.launch(
-        (WORDS[x.element_size()], pack),
+        (WORDS[x.itemsize], pack),
         ceil_div(packs, THREADS),
         *(x, out, packs),
         divisor(packs // frames),

@@ -1,0 +1,90 @@
+// Layout: x is [row][pack], the projection is [row][slot][pack] and the padding is [row][pack], with
+// the `before` rows that precede a sequence first. Slot j of row r shows row r + start + j.
+//
+// Threads: one for each pack of x, which finds its own sequence, so the work does not depend on how
+// the rows are divided. Offsets on the GPU are unchecked, and are clamped wherever they are read.
+
+struct Rows {
+    Index begin, end;
+};
+
+// The sequence that holds a row. Whatever the offsets are, 0 <= begin <= row < end <= rows.
+__device__ inline Rows sequence_of(Index row, Index rows, const Index* offsets, Index sequences) {
+    while (sequences > 1) {
+        const Index skipped = sequences / 2;
+        if (offsets[skipped] <= row) offsets += skipped;
+        sequences -= skipped;
+    }
+    return {clamp(offsets[0], 0, row), clamp(offsets[1], row + 1, rows)};
+}
+
+template <typename Word, int N>
+__global__ void context_projection(const Pack<Word, N>* __restrict__ x,
+                                   const Pack<Word, N>* __restrict__ padding,
+                                   Pack<Word, N>* __restrict__ out,
+                                   const Index* __restrict__ offsets, Index sequences, Index rows,
+                                   Divisor packs, Index length, Index start) {
+    const auto [row, pack] = split(thread_index(), packs);
+    if (row >= rows) return;
+    const Rows sequence = sequence_of(row, rows, offsets, sequences);
+    const Index before = max(-start, Index(0));
+
+#pragma unroll 4
+    for (Index slot = 0; slot < length; ++slot) {
+        const Index source = row + start + slot;
+        const bool inside = sequence.begin <= source && source < sequence.end;
+        const Index edge = source < sequence.begin ? sequence.begin : sequence.end;
+        const Pack<Word, N>* table = inside ? x : padding;
+        Pack<Word, N> value = {};
+        if (table) value = table[(inside ? source : before + source - edge) * packs.value + pack];
+        out[(row * length + slot) * packs.value + pack] = value;
+    }
+}
+
+// Each pack of x gathers from the slots that showed it.
+template <typename T, int N>
+__global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
+                                        Pack<T, N>* __restrict__ grad_x,
+                                        const Index* __restrict__ offsets, Index sequences,
+                                        Index rows, Divisor packs, Index length, Index start) {
+    const auto [row, pack] = split(thread_index(), packs);
+    if (row >= rows) return;
+    const Rows sequence = sequence_of(row, rows, offsets, sequences);
+
+    Pack<Sum<T>, N> sum = {};
+#pragma unroll 4
+    for (Index slot = 0; slot < length; ++slot) {
+        const Index reader = row - start - slot;
+        Pack<T, N> value = {};
+        if (sequence.begin <= reader && reader < sequence.end) {
+            value = grad[(reader * length + slot) * packs.value + pack];
+        }
+        accumulate(sum, value);
+    }
+    grad_x[row * packs.value + pack] = convert<T>(sum);
+}
+
+// Threads: one for each element of shares[group][padding row][feature]. Group g sums over sequences
+// g, g + groups, ...; the caller sums over the groups.
+template <typename T>
+__global__ void context_projection_padding_grad(const T* __restrict__ grad,
+                                                Sum<T>* __restrict__ shares,
+                                                const Index* __restrict__ offsets, Index sequences,
+                                                Index rows, Divisor features, Index length,
+                                                Index start, Divisor padding_rows, Index groups) {
+    const auto [line, feature] = split(thread_index(), features);
+    const auto [group, padding_row] = split(line, padding_rows);
+    if (group >= groups) return;
+    const Index beyond = padding_row - max(-start, Index(0));
+
+    Sum<T> sum = 0;
+    for (Index s = group; s < sequences; s += groups) {
+        const Index begin = clamp(offsets[s], 0, rows), end = clamp(offsets[s + 1], begin, rows);
+        const Index first_reader = (beyond < 0 ? begin : end) + beyond - start;
+        const Index stop = min(length, first_reader - begin + 1);
+        for (Index slot = max(first_reader - end + 1, Index(0)); slot < stop; ++slot) {
+            sum += Sum<T>(grad[((first_reader - slot) * length + slot) * features.value + feature]);
+        }
+    }
+    shares[thread_index()] = sum;
+}

@@ -1,0 +1,131 @@
+// Just enough of CUDA to run the kernels on a CPU. Blocks run one after another. A block's threads
+// are coroutines that take turns, and hand over at each barrier or shuffle.
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __global__
+#define __device__
+#define __launch_bounds__(...)
+
+struct Dimension {
+    unsigned x;
+};
+static Dimension threadIdx, blockIdx, blockDim, gridDim;
+static unsigned char* shared_memory;
+
+using __half = _Float16;
+
+struct __nv_bfloat16 {
+    unsigned short bits;
+
+    __nv_bfloat16() = default;
+    explicit __nv_bfloat16(float value) {
+        unsigned wide;
+        memcpy(&wide, &value, 4);
+        bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    explicit operator float() const {
+        const unsigned wide = unsigned(bits) << 16;
+        float value;
+        memcpy(&value, &wide, 4);
+        return value;
+    }
+};
+
+template <typename T>
+T min(T a, T b) {
+    return b < a ? b : a;
+}
+
+template <typename T>
+T max(T a, T b) {
+    return a < b ? b : a;
+}
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
+
+namespace emulator {
+
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 32768;
+static ucontext_t scheduler, contexts[MAX_THREADS];
+static char stacks[MAX_THREADS][STACK_BYTES];
+static bool finished[MAX_THREADS];
+static void** arguments;
+
+template <typename... Parameters, size_t... I>
+void call(void (*kernel)(Parameters...), std::index_sequence<I...>) {
+    kernel(*static_cast<Parameters*>(arguments[I])...);
+}
+
+template <typename... Parameters>
+void call(void (*kernel)(Parameters...)) {
+    call(kernel, std::index_sequence_for<Parameters...>());
+}
+
+// Writes each parameter's size, and returns how many there are.
+template <typename... Parameters>
+int parameter_sizes(void (*)(Parameters...), int* sizes) {
+    ((*sizes++ = sizeof(Parameters)), ...);
+    return sizeof...(Parameters);
+}
+
+template <auto kernel>
+void run_thread() {
+    call(kernel);
+    finished[threadIdx.x] = true;
+}
+
+template <auto kernel>
+void run_block() {
+    for (unsigned t = 0; t < blockDim.x; ++t) {
+        getcontext(&contexts[t]);
+        contexts[t].uc_stack = {stacks[t], 0, STACK_BYTES};
+        contexts[t].uc_link = &scheduler;
+        makecontext(&contexts[t], run_thread<kernel>, 0);
+        finished[t] = false;
+    }
+    for (unsigned running = blockDim.x; running > 0;) {
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+            if (finished[threadIdx.x]) continue;
+            swapcontext(&scheduler, &contexts[threadIdx.x]);
+            running -= finished[threadIdx.x];
+        }
+    }
+}
+
+// Returns whether the kernel kept within its shared memory, which starts each block as NaNs.
+template <auto kernel>
+bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** values) {
+    constexpr unsigned GUARD = 4096;
+    unsigned char* memory = static_cast<unsigned char*>(malloc(shared_bytes + GUARD));
+    shared_memory = memory, arguments = values, gridDim.x = blocks, blockDim.x = threads;
+    bool intact = true;
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+        memset(memory, 0xff, shared_bytes + GUARD);
+        run_block<kernel>();
+        for (unsigned i = 0; i < GUARD; ++i) intact &= memory[shared_bytes + i] == 0xff;
+    }
+    free(memory);
+    return intact;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { swapcontext(&emulator::contexts[threadIdx.x], &emulator::scheduler); }
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+    static T offered[emulator::MAX_THREADS];
+    offered[threadIdx.x] = value;
+    __syncthreads();
+    value = offered[threadIdx.x ^ distance];
+    __syncthreads();
+    return value;
+}

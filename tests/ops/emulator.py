@@ -1,0 +1,84 @@
+"""Runs the real launchers and kernel sources on CPU tensors, so that CI checks their logic.
+
+It cannot show races, speed or anything about streams: those need the tests marked `gpu`.
+"""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tsm.ops._runtime import THREADS
+
+HEADER = Path(__file__).with_name("emulator.h")
+ENTRY_POINTS = """
+extern "C" int parameter_sizes(int* sizes) { return emulator::parameter_sizes(KERNEL, sizes); }
+extern "C" bool launch(unsigned blocks, unsigned threads, unsigned shared, void** values) {
+    return emulator::launch<KERNEL>(blocks, threads, shared, values);
+}
+"""
+# A misaligned pack, which a GPU would refuse, stops the process.
+FLAGS = "-std=c++17 -shared -fPIC -fvisibility-inlines-hidden -fno-gnu-unique -fsanitize=alignment"
+
+
+def compile_library(source):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "kernel.so"
+        options = [*FLAGS.split(), "-fno-sanitize-recover", "-include", HEADER, "-o", library]
+        done = subprocess.run(
+            ["g++", *options, "-xc++", "-"], input=source, text=True, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr
+        return ctypes.CDLL(library)
+
+
+@functools.cache
+def available():
+    try:
+        compile_library("")
+    except (OSError, AssertionError):
+        return False
+    return True
+
+
+@functools.cache
+def load(kernel, variant):
+    entry_points = ENTRY_POINTS.replace("KERNEL", kernel.expression(variant))
+    library = compile_library(kernel.source() + entry_points)
+    library.launch.restype = ctypes.c_bool
+    return library
+
+
+def as_array(argument):
+    """The bytes that CuPy would pass."""
+    if isinstance(argument, torch.Tensor):
+        return np.array(argument.data_ptr())
+    return np.array(0 if argument is None else argument)
+
+
+def launch(kernel, variant, blocks, *args, threads=THREADS, shared=0):
+    assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= 48 * 1024
+    library, values = load(kernel, variant), [as_array(argument) for argument in args]
+    sizes = (ctypes.c_int * 64)()
+    count = library.parameter_sizes(sizes)
+    assert [value.nbytes for value in values] == sizes[:count]
+    pointers = (ctypes.c_void_p * count)(*(value.ctypes.data for value in values))
+    assert library.launch(blocks, threads, shared, pointers), "wrote past its shared memory"
+
+
+@functools.cache
+def register_on_cpu():
+    """Sends CPU tensors that reach a CUDA-only op to its launcher."""
+    library = torch.library.Library("tsm", "IMPL")
+    cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("tsm::") and torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, "CUDA"
+        ):
+            op = getattr(torch.ops.tsm, name.removeprefix("tsm::")).default
+            library.impl(op, functools.partial(op.redispatch, cuda), "CPU")
+    return library

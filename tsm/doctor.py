@@ -1,0 +1,111 @@
+"""Reports what is installed, runs each op's kernels once, and says what is missing."""
+
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsm import ops
+from tsm.ops._runtime import cupy_requirement
+
+
+class _Finding(NamedTuple):
+    subject: str
+    text: str
+    healthy: bool = True
+
+
+def report() -> bool:
+    """Prints the findings, and returns whether all is well."""
+    healthy = True
+    for finding in _findings():
+        print(f"{finding.subject:<20}{'' if finding.healthy else 'PROBLEM: '}{finding.text}")
+        healthy &= finding.healthy
+    return healthy
+
+
+def _findings() -> Iterator[_Finding]:
+    yield _Finding("Python", platform.python_version())
+    yield _Finding("torch", torch.__version__)
+    yield _cuda()
+    cupy = _cupy()
+    yield cupy
+    if torch.cuda.is_available() and cupy.healthy:
+        yield from (_run(name, *case) for name, case in _CASES.items())
+    else:
+        yield _Finding("kernels", "not run; the layers use their PyTorch references")
+    yield _decoder("PyAV", "av", required=True)
+    yield _decoder("decord", "decord", required=False)  # last: it upsets a CUDA not yet started
+
+
+def _cuda() -> _Finding:
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        name = torch.cuda.get_device_name()
+        return _Finding("CUDA", f"{torch.version.cuda}, {name} (sm_{major}{minor})")
+    if torch.version.cuda:
+        return _Finding("CUDA", f"{torch.version.cuda}, but no GPU or no driver for it was found")
+    if shutil.which("nvidia-smi"):
+        advice = "this torch has none, though a driver is present: see pytorch.org/get-started"
+        return _Finding("CUDA", advice, healthy=False)
+    return _Finding("CUDA", "none in this torch")
+
+
+def _cupy() -> _Finding:
+    install = f'pip install "{cupy_requirement()}"'
+    if find_spec("cupy") is None:
+        needed = torch.cuda.is_available()
+        return _Finding("CuPy", f"not installed; for a GPU: {install}", healthy=not needed)
+    packages = sorted(set(metadata.packages_distributions().get("cupy", [])))
+    found = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    reinstall = f"pip uninstall {' '.join(packages)}, then {install}"
+    cuda = (torch.version.cuda or "").partition(".")[0]
+    if cuda and packages not in (["cupy"], [f"cupy-cuda{cuda}x"]):
+        return _Finding("CuPy", f"{found} does not match torch's CUDA: {reinstall}", healthy=False)
+    try:
+        version = import_module("cupy").__version__
+    except Exception as error:
+        return _Finding("CuPy", f"{found} fails to import ({error}): {reinstall}", healthy=False)
+    if int(version.partition(".")[0]) < 14:
+        return _Finding("CuPy", f"{found} is too old: {install}", healthy=False)
+    return _Finding("CuPy", found)
+
+
+def _decoder(name: str, module: str, required: bool) -> _Finding:
+    try:
+        return _Finding(name, import_module(module).__version__)
+    except (ImportError, OSError, RuntimeError) as error:
+        remedy = f"{'' if required else 'optional; '}pip install {module}"
+        return _Finding(name, f"not usable ({error}): {remedy}", healthy=not required)
+
+
+_CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "temporal_shift": (lambda x: ops.temporal_shift(x, 4), [(8, 16, 4, 4)]),
+    "conv_shift": (ops.conv_shift, [(4, 32), (4, 5)]),
+    "context_projection": (
+        lambda x, padding: ops.context_projection(x, [0, 3, 8], 3, padding_weight=padding),
+        [(8, 16), (2, 16)],
+    ),
+    "im2col, col2im": (lambda x: ops.im2col(x, 3, padding=1), [(2, 3, 8, 8)]),
+    "fill_diagonal": (ops.fill_diagonal, [(8, 8), (8,)]),
+}
+
+
+def _run(name: str, op: Callable[..., Tensor], shapes: list[tuple[int, ...]]) -> _Finding:
+    """Compares the GPU with the CPU, forward and backward."""
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def results(device: str) -> list[Tensor]:
+        out = op(*(x.to(device) for x in inputs))
+        return [out.cpu(), *torch.autograd.grad(out.square().sum(), inputs)]
+
+    try:
+        torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
+    except Exception as error:
+        return _Finding(name, f"{type(error).__name__}: {error}", healthy=False)
+    return _Finding(name, "kernels ran and match the reference")

@@ -1,0 +1,134 @@
+"""Chooses col2im's kernel and tile, and launches it."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tsm.ops._runtime import (
+    PACK_BYTES,
+    SCALAR_PACKS,
+    SCALARS,
+    THREADS,
+    Kernel,
+    ceil_div,
+    divisor,
+    divisor_fields,
+    pack_width,
+    struct,
+)
+from tsm.ops._windows import Axis, Geometry, axes, axis_struct, halved, shared_pack, strides_struct
+
+_HEIGHTS = (4, 8, 16)
+_DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
+_TILED_KERNEL = Kernel(
+    "col2im", "col2im_tiled", [(*variant, rows) for variant in SCALAR_PACKS for rows in _HEIGHTS]
+)
+_TILE_BYTES = 40 * 1024
+_TILE_THREADS = 256
+_TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
+_GRID_THREADS = 2**18  # enough to fill a large GPU
+
+
+class _Tile(NamedTuple):
+    struct: np.ndarray
+    blocks: int
+    threads: int
+    shared_bytes: int
+    pack: int
+    height: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    down: Axis,
+    across: Axis,
+    images: int,
+    all_channels: int,
+    nhwc: bool,
+    itemsize: int,
+    aligned: int,
+) -> _Tile | None:
+    """The widest tile that fits in a block, if the tiled kernel can take these windows."""
+    if down.dilation > 1 or across.dilation > 1 or down.taps > _HEIGHTS[-1]:
+        return None
+    taps = down.taps * across.taps
+    channels = min(all_channels, _TILE_CHANNELS[nhwc])
+    columns = ceil_div(across.pixels, ceil_div(across.pixels, _TILE_THREADS // channels))
+    while True:
+        if channels == all_channels:
+            pack, pitch = math.gcd(aligned, across.windows * channels * taps), channels * taps
+        else:
+            pack = math.gcd(aligned, all_channels * taps)
+            pitch = (channels * taps // pack | 1) * pack  # odd, to spread over the memory banks
+        windows = (columns + across.taps - 2) // across.stride + 1
+        buffer_length = (ceil_div(windows * pitch, pack) + 1) * pack
+        shared_bytes = 2 * buffer_length * itemsize
+        if shared_bytes <= _TILE_BYTES:
+            break
+        if halved(channels) < channels:
+            channels = halved(channels)
+        elif columns > across.taps:
+            columns = ceil_div(columns, 2)
+        else:
+            return None
+
+    # Bands of rows give more blocks, but neighbours both read the windows between them.
+    bands = max(1, _GRID_THREADS // (images * all_channels * across.pixels))
+    rows = max(ceil_div(down.pixels, bands), 4 * down.taps)
+    rows = ceil_div(rows, down.stride) * down.stride
+    counts = (
+        ceil_div(all_channels, channels),
+        ceil_div(across.pixels, columns),
+        ceil_div(down.pixels, rows),
+    )
+    return _Tile(
+        struct(*divisor_fields(*counts), channels, rows, columns, pitch, buffer_length),
+        blocks=images * math.prod(counts),
+        threads=32 * ceil_div(channels * columns, 32),
+        shared_bytes=shared_bytes,
+        pack=pack,
+        height=min(height for height in _HEIGHTS if height >= down.taps),
+    )
+
+
+def allocate(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
+    down, across = axes(geometry)
+    return torch.empty(
+        (cols.shape[0], cols.shape[3], down.pixels, across.pixels),
+        dtype=cols.dtype,
+        device=cols.device,
+        memory_format=torch.channels_last if nhwc else torch.contiguous_format,
+    )
+
+
+def launch(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
+    x = allocate(cols, geometry, nhwc)
+    if x.numel() == 0:
+        return x
+    down, across = axes(geometry)
+    cols = cols.contiguous()
+    images, channels = x.shape[:2]
+    pack = shared_pack(x, cols, across)
+    tile = _plan(down, across, images, channels, nhwc, x.itemsize, pack_width(cols))
+
+    if tile is None or pack * x.itemsize == PACK_BYTES:
+        _DIRECT_KERNEL.launch(
+            (SCALARS[x.dtype], pack),
+            ceil_div(x.numel() // pack, THREADS),
+            *(cols, x, x.numel() // pack, axis_struct(down), axis_struct(across.in_packs(pack))),
+            *(divisor(channels), strides_struct(x, pack)),
+        )
+    else:
+        _TILED_KERNEL.launch(
+            (SCALARS[x.dtype], tile.pack, tile.height),
+            tile.blocks,
+            *(cols, x, axis_struct(down), axis_struct(across), channels, strides_struct(x)),
+            tile.struct,
+            threads=tile.threads,
+            shared=tile.shared_bytes,
+        )
+    return x
