@@ -18,17 +18,15 @@ def environment() -> str:
 
 @functools.cache
 def _filler() -> torch.Tensor:
-    return torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    return torch.empty(2**29, dtype=torch.uint8, device="cuda")
 
 
 def gpu_microseconds(run: Callable[[], object], repeats: int = 25) -> float:
-    """The median time on the GPU, from a cold L2 cache.
-
-    The flush is far larger than the cache so that the host has queued `run` before it ends.
-    """
+    """The median time on the GPU, from a cold L2 cache."""
     run()
     events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats)]
     for start, end in events:
+        torch.cuda._sleep(4_000_000)  # about 2 ms, for the host to queue all of `run`
         _filler().zero_()
         start.record()
         run()

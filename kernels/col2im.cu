@@ -44,8 +44,8 @@ __global__ void col2im_direct(const Pack<T, N>* __restrict__ cols, Pack<T, N>* _
 
 struct Tile {
     Divisor channel_tiles, column_tiles, row_tiles;
-    Index channels, rows, columns;  // the most that a tile covers
-    Index window_pitch, buffer_length;  // in shared memory
+    alignas(8) Index channels, rows, columns;      // the most that a tile covers
+    alignas(8) Index window_pitch, buffer_length;  // in shared memory
 };
 
 // Threads: one for each channel and column of a tile of the image. The block walks down the rows of
@@ -74,19 +74,23 @@ __global__ void __launch_bounds__(512)
     const Index first = left_window * window_length + first_channel * taps;
     const int lead = first & (N - 1);
     const bool joined = own_channels == channels;
+    const int runs = joined ? min(windows, 1) : windows;
     const unsigned run_packs = (lead + (joined ? windows : 1) * own_channels * taps + N - 1) / N;
-    const unsigned packs = windows == 0 ? 0 : joined ? run_packs : windows * run_packs;
     const Index line_packs = across.windows.value * window_length / N;
     const int pitch = tile.window_pitch, buffer_length = tile.buffer_length;
     T* const buffers = reinterpret_cast<T*>(shared_memory);
     cols += image * down.windows.value * line_packs + first / N;
+    const unsigned team = clamp(Index(run_packs), 1, blockDim.x), teams = blockDim.x / team;
+    const int first_run = threadIdx.x < teams * team ? threadIdx.x / team : runs;
     auto fetch = [&](Index window_row) {
         auto* buffer = reinterpret_cast<Pack<T, N>*>(buffers + (window_row & 1) * buffer_length);
-        const Pack<T, N>* line = cols + window_row * line_packs;
 #pragma unroll 1
-        for (unsigned i = threadIdx.x; i < packs; i += blockDim.x) {
-            const unsigned run = i / run_packs, pack = i % run_packs;
-            start_copy(buffer + run * (pitch / N) + pack, line + run * (window_length / N) + pack);
+        for (int run = first_run; run < runs; run += teams) {
+            const Pack<T, N>* from = cols + (window_row * line_packs + run * (window_length / N));
+#pragma unroll 1
+            for (unsigned pack = threadIdx.x % team; pack < run_packs; pack += team) {
+                start_copy(buffer + run * (pitch / N) + pack, from + pack);
+            }
         }
     };
 

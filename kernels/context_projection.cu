@@ -9,7 +9,8 @@ struct Rows {
 };
 
 // The sequence that holds a row. Whatever the offsets are, 0 <= begin <= row < end <= rows.
-__device__ inline Rows sequence_of(Index row, Index rows, const Index* offsets, Index sequences) {
+__device__ inline Rows sequence_of(Index row, Index rows, const long long* offsets,
+                                   Index sequences) {
     while (sequences > 1) {
         const Index skipped = sequences / 2;
         if (offsets[skipped] <= row) offsets += skipped;
@@ -22,8 +23,8 @@ template <typename Word, int N>
 __global__ void context_projection(const Pack<Word, N>* __restrict__ x,
                                    const Pack<Word, N>* __restrict__ padding,
                                    Pack<Word, N>* __restrict__ out,
-                                   const Index* __restrict__ offsets, Index sequences, Index rows,
-                                   Divisor packs, Index length, Index start) {
+                                   const long long* __restrict__ offsets, Index sequences,
+                                   Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
     const Rows sequence = sequence_of(row, rows, offsets, sequences);
@@ -35,9 +36,9 @@ __global__ void context_projection(const Pack<Word, N>* __restrict__ x,
         const bool inside = sequence.begin <= source && source < sequence.end;
         const Index edge = source < sequence.begin ? sequence.begin : sequence.end;
         const Pack<Word, N>* table = inside ? x : padding;
-        Pack<Word, N> value = {};
-        if (table) value = table[(inside ? source : before + source - edge) * packs.value + pack];
-        out[(row * length + slot) * packs.value + pack] = value;
+        const Index table_row = inside ? source : padding ? before + source - edge : 0;
+        out[(row * length + slot) * packs.value + pack] =
+            load_or_zeros(table, table_row * packs.value + pack, table != nullptr);
     }
 }
 
@@ -45,7 +46,7 @@ __global__ void context_projection(const Pack<Word, N>* __restrict__ x,
 template <typename T, int N>
 __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
                                         Pack<T, N>* __restrict__ grad_x,
-                                        const Index* __restrict__ offsets, Index sequences,
+                                        const long long* __restrict__ offsets, Index sequences,
                                         Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
@@ -55,11 +56,9 @@ __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
 #pragma unroll 4
     for (Index slot = 0; slot < length; ++slot) {
         const Index reader = row - start - slot;
-        Pack<T, N> value = {};
-        if (sequence.begin <= reader && reader < sequence.end) {
-            value = grad[(reader * length + slot) * packs.value + pack];
-        }
-        accumulate(sum, value);
+        const bool inside = sequence.begin <= reader && reader < sequence.end;
+        const Index shown_at = inside ? reader * length + slot : 0;
+        accumulate(sum, load_or_zeros(grad, shown_at * packs.value + pack, inside));
     }
     grad_x[row * packs.value + pack] = convert<T>(sum);
 }
@@ -69,9 +68,10 @@ __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
 template <typename T>
 __global__ void context_projection_padding_grad(const T* __restrict__ grad,
                                                 Sum<T>* __restrict__ shares,
-                                                const Index* __restrict__ offsets, Index sequences,
-                                                Index rows, Divisor features, Index length,
-                                                Index start, Divisor padding_rows, Index groups) {
+                                                const long long* __restrict__ offsets,
+                                                Index sequences, Index rows, Divisor features,
+                                                Index length, Index start, Divisor padding_rows,
+                                                Index groups) {
     const auto [line, feature] = split(thread_index(), features);
     const auto [group, padding_row] = split(line, padding_rows);
     if (group >= groups) return;

@@ -3,16 +3,19 @@
 // Threads: a team of `lanes` neighbours in a warp owns one segment of a row, and each thread owns K
 // packs of it, `lanes` apart, so that accesses coalesce. Short rows get small teams. A thread slides
 // a window of two packs along the row, round its end, and applies the N taps that the window covers.
+// TAPS, unless it is 0, is their number, and lets the compiler unroll the slide.
 //
 // With BACKWARD, x is the output's gradient and the taps are reversed, which gives the input's
 // gradient. The same window times forward_x gives the taps' gradient, so both take one pass. Each
 // team leaves its share of that in grad_y[row][segment][tap], to be summed without atomics.
 
-template <typename T, int N, int K, bool BACKWARD>
+template <typename T, int N, int K, int TAPS, bool BACKWARD>
 __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict__ y,
                            Pack<T, N>* __restrict__ out, const Pack<T, N>* __restrict__ forward_x,
-                           Sum<T>* __restrict__ grad_y, Index rows, Index packs, Index taps,
+                           Sum<T>* __restrict__ grad_y, Index rows, Index packs, Index any_taps,
                            Divisor segments, Index log_lanes) {
+    using Sums = Pack<Sum<T>, N>;
+    const Index taps = TAPS ? TAPS : any_taps;
     const int lanes = 1 << log_lanes;
     const int lane = threadIdx.x & (lanes - 1);
     const Index team = thread_index() >> log_lanes;
@@ -21,75 +24,71 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
     const Index first = segment * K * lanes + lane;
     const Index half = taps / 2;
     const Index reach = (half + N - 1) / N;
-    x += row * packs;
+    const Index begin = row * packs, end = begin + packs;
     y += row * taps + half;
 
     bool owned[K];
     Index cursor[K];
-    Pack<T, N> low[K] = {}, high[K] = {}, centre[K] = {};
-    Pack<Sum<T>, N> sums[K] = {};
+    Sums low[K], high[K], centre[K], sums[K] = {};
 #pragma unroll
     for (int k = 0; k < K; ++k) {
         const Index pack = first + k * lanes;
         owned[k] = has_row && pack < packs;
-        cursor[k] = pack < reach ? pack - reach + packs : pack - reach;
-        if (owned[k]) low[k] = x[cursor[k]];
-        if (BACKWARD && owned[k]) centre[k] = forward_x[row * packs + pack];
+        cursor[k] = (pack < reach ? end : begin) + pack - reach;
+        high[k] = convert<Sum<T>>(load_or_zeros(x, cursor[k], owned[k]));
+        if (BACKWARD) centre[k] = convert<Sum<T>>(load_or_zeros(forward_x, begin + pack, owned[k]));
     }
 
-    for (Index offset = -reach * N; offset <= half; offset += N) {
-        const int begin = clamp(-half - offset, 0, N), end = clamp(half + 1 - offset, 0, N);
-        T weights[N] = {};
+    // Taps beyond the ends are skipped, since a zero weight would turn an infinity into NaN.
+    auto slide = [&](Index offset, bool at_an_end) {
+        auto exists = [&](int t) { return !at_an_end || (-half <= offset + t && offset + t <= half); };
+        Sum<T> weights[N], shares[N] = {};
 #pragma unroll
         for (int t = 0; t < N; ++t) {
-            if (has_row && begin <= t && t < end) weights[t] = y[BACKWARD ? -offset - t : offset + t];
-        }
-        Sum<T> window[K][2 * N];
-#pragma unroll
-        for (int k = 0; k < K; ++k) {
-            cursor[k] = cursor[k] + 1 == packs ? 0 : cursor[k] + 1;
-            if (owned[k]) high[k] = x[cursor[k]];
+            const Index tap = BACKWARD ? -offset - t : offset + t;
+            weights[t] = has_row && exists(t) ? Sum<T>(y[tap]) : 0;
         }
 #pragma unroll
         for (int k = 0; k < K; ++k) {
-#pragma unroll
-            for (int e = 0; e < N; ++e) {
-                window[k][e] = Sum<T>(low[k].at[e]);
-                window[k][N + e] = Sum<T>(high[k].at[e]);
-            }
+            cursor[k] = cursor[k] + 1 == end ? begin : cursor[k] + 1;
             low[k] = high[k];
+            high[k] = convert<Sum<T>>(load_or_zeros(x, cursor[k], owned[k]));
         }
-
-        Sum<T> shares[N] = {};
 #pragma unroll
         for (int t = 0; t < N; ++t) {
-            if (t < begin || t >= end) continue;  // a zero weight would turn an infinity into NaN
+            if (!exists(t)) continue;
 #pragma unroll
             for (int k = 0; k < K; ++k) {
 #pragma unroll
                 for (int e = 0; e < N; ++e) {
-                    sums[k].at[e] += window[k][t + e] * Sum<T>(weights[t]);
-                    if (BACKWARD) shares[t] += window[k][t + e] * Sum<T>(centre[k].at[e]);
+                    const Sum<T> value = (t + e < N ? low[k] : high[k]).at[(t + e) % N];
+                    sums[k].at[e] += value * weights[t];
+                    if (BACKWARD) shares[t] += value * centre[k].at[e];
                 }
             }
         }
-        if (BACKWARD) {
-            for (int distance = lanes / 2; distance > 0; distance /= 2) {
-#pragma unroll
-                for (int t = 0; t < N; ++t) shares[t] += __shfl_xor_sync(~0u, shares[t], distance);
-            }
+        if (!BACKWARD) return;
+#pragma unroll 1
+        for (int distance = lanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
             for (int t = 0; t < N; ++t) {
-                if (has_row && lane == 0 && begin <= t && t < end) {
-                    grad_y[team * taps + half - offset - t] = shares[t];
-                }
+                if (!TAPS || exists(t)) shares[t] += __shfl_xor_sync(~0u, shares[t], distance);
             }
         }
-    }
+#pragma unroll
+        for (int t = 0; t < N; ++t) {
+            if (has_row && lane == 0 && exists(t)) grad_y[team * taps + half - offset - t] = shares[t];
+        }
+    };
+    if (reach > 0) slide(-reach * N, true);
+    const Index last = half / N * N;
+#pragma unroll 2
+    for (Index offset = min(N - reach * N, Index(0)); offset < last; offset += N) slide(offset, false);
+    slide(last, true);
 
 #pragma unroll
     for (int k = 0; k < K; ++k) {
-        if (owned[k]) out[row * packs + first + k * lanes] = convert<T>(sums[k]);
+        if (owned[k]) out[begin + first + k * lanes] = convert<T>(sums[k]);
     }
 }
 

@@ -7,7 +7,7 @@
 // the elements that were overwritten, and that makes this kernel its own gradient.
 
 struct Strides {
-    Index outer, middle, inner, step;
+    alignas(8) Index outer, middle, inner, step;
 };
 
 struct Bytes {
@@ -22,30 +22,29 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
                               Bytes value) {
     const Index i = thread_index();
     if (i >= packs) return;
-    const Pack<Word, N> original = x[i];
-    Pack<Word, N> result = original;
-    Word constant;
-    memcpy(&constant, &value, sizeof(Word));
+    Pack<Word, N> pack = x[i];
 
     auto [line, position] = split(i * N, line_length);
+#pragma unroll 1
     for (; position > -N; ++line, position -= line_length.value) {
         const auto [plane, middle] = split(line, middles);
         const auto [outer, row] = split(plane, rows);
         const Index step = row + min(offset, Index(0));
+        if (step < 0 || step >= steps) continue;
         const Index inner = position - (row + offset) * inners;  // of the pack's first element
-        if (step < 0 || step >= steps || inner <= -N || inner >= inners) continue;
+        if (inner <= -N || inner >= inners) continue;
 
         const Index source = outer * strides.outer + middle * strides.middle + step * strides.step;
         const Index target = (outer * middles.value + middle) * inners * steps + step;
+#pragma unroll 1
         for (int e = max(-inner, Index(0)), end = min(inners - inner, Index(N)); e < end; ++e) {
-            const Word incoming = y ? y[source + (inner + e) * strides.inner] : constant;
-            Word outgoing = {};
+            const Word incoming = y ? y[source + (inner + e) * strides.inner] : bit_cast<Word>(value);
+            if (replaced) replaced[target + (inner + e) * steps] = x[i].at[e];
 #pragma unroll
-            for (int k = 0; k < N; ++k) {  // a variable index would move the packs out of registers
-                if (k == e) outgoing = original.at[k], result.at[k] = incoming;
+            for (int k = 0; k < N; ++k) {  // a variable index would move the pack out of registers
+                if (k == e) pack.at[k] = incoming;
             }
-            if (replaced) replaced[target + (inner + e) * steps] = outgoing;
         }
     }
-    out[i] = result;
+    out[i] = pack;
 }

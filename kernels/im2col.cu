@@ -17,16 +17,15 @@ __global__ void im2col_direct(const Pack<Word, N>* __restrict__ x, Pack<Word, N>
     const Index row = down.pixel(window_row, tap_row);
     const Index column = across.pixel(window_column, tap_column);
 
-    Pack<Word, N> value = {};
-    if (down.holds(row) && across.holds(column)) value = x[strides.at(image, channel, row, column)];
-    cols[i] = value;
+    const bool inside = down.holds(row) && across.holds(column);
+    cols[i] = load_or_zeros(x, inside ? strides.at(image, channel, row, column) : 0, inside);
 }
 
 struct Tile {
     Divisor plane_tiles, column_tiles, row_tiles;
-    Index planes, window_rows, window_columns;  // the most that a tile covers
-    Index rows, row_packs;                      // the part of a plane that its windows lie on
-    Index row_pitch, plane_pitch;               // in shared memory
+    Divisor rows, row_packs, taps;  // the part of a plane that its windows lie on; a window's taps
+    alignas(8) Index planes, window_rows, window_columns;  // the most that a tile covers
+    alignas(8) Index row_pitch, plane_pitch;               // in shared memory
 };
 
 // Threads: a block copies the pixels under a tile of windows to shared memory, in packs of IN and
@@ -42,24 +41,25 @@ __global__ void im2col_tiled(const Pack<Word, IN>* __restrict__ x, Word* __restr
     const Index first_plane = plane_tile * tile.planes;
     const Index first_row = row_tile * tile.window_rows;
     const Index first_column = column_tile * tile.window_columns;
-    const unsigned own_planes = min(tile.planes, planes - first_plane);
+    const int own_planes = min(tile.planes, planes - first_plane);
     const int own_rows = min(tile.window_rows, down.windows.value - first_row);
     const unsigned own_columns = min(tile.window_columns, across.windows.value - first_column);
 
     const Index left = across.pixel(first_column, 0) * depth;
     const int lead = left & (IN - 1);
     const Index first_pack = (left - lead) / IN, line_packs = across.pixels.value * depth / IN;
-    const unsigned rows = tile.rows, row_packs = tile.row_packs;
     const int row_pitch = tile.row_pitch, plane_pitch = tile.plane_pitch;
+    const int plane_packs = tile.rows.value * tile.row_packs.value;
     const Index top = down.pixel(first_row, 0);
     x += (image * planes + first_plane) * down.pixels.value * line_packs;
 #pragma unroll 2
-    for (unsigned i = threadIdx.x; i < own_planes * rows * row_packs; i += blockDim.x) {
-        const unsigned pack = i % row_packs, row = i / row_packs % rows, plane = i / row_packs / rows;
-        Pack<Word, IN> value = {};
-        if (down.holds(top + row) && 0 <= first_pack + pack && first_pack + pack < line_packs) {
-            value = x[(plane * down.pixels.value + top + row) * line_packs + first_pack + pack];
-        }
+    for (int i = threadIdx.x; i < own_planes * plane_packs; i += blockDim.x) {
+        const auto [line, pack] = split(i, tile.row_packs);
+        const auto [plane, row] = split(line, tile.rows);
+        const Index column = first_pack + pack;
+        const bool inside = down.holds(top + row) && 0 <= column && column < line_packs;
+        const Index source = inside ? (plane * down.pixels.value + top + row) * line_packs : 0;
+        const Pack<Word, IN> value = load_or_zeros(x, source + column, inside);
 #pragma unroll
         for (int e = 0; e < IN; ++e) {
             pixels[plane * plane_pitch + row * row_pitch + pack * IN + e] = value.at[e];
@@ -67,24 +67,26 @@ __global__ void im2col_tiled(const Pack<Word, IN>* __restrict__ x, Word* __restr
     }
     __syncthreads();
 
-    const unsigned tap_columns = across.taps.value, taps = down.taps.value * tap_columns;
-    const unsigned run = own_planes * depth * taps;  // of one window, in this tile
+    const Index taps = tile.taps.value;
+    const unsigned channels = own_planes * depth, run = channels * taps;  // of a window, in the tile
     const Index window_length = planes * depth * taps;
     const Index line_length = across.windows.value * window_length;
     const int channel_step = depth == 1 ? plane_pitch : 1;
-    const int window_step = across.stride.value * depth, row_step = down.stride.value * row_pitch;
-    const int tap_row_step = down.dilation.value * row_pitch;
-    const int tap_column_step = across.dilation.value * depth;
+    const unsigned window_step = unsigned(across.stride.value) * depth;
+    const unsigned tap_column_step = unsigned(across.dilation.value) * depth;
+    const unsigned row_step = unsigned(down.stride.value) * row_pitch;
+    const unsigned tap_row_step = unsigned(down.dilation.value) * row_pitch;
     cols += (image * down.windows.value + first_row) * line_length + first_column * window_length +
             first_plane * taps;
     for (unsigned first = threadIdx.x * OUT; first < own_columns * run; first += blockDim.x * OUT) {
         int sources[OUT];
 #pragma unroll
         for (int e = 0; e < OUT; ++e) {
-            const unsigned window = (first + e) / run, channel = (first + e) % run / taps;
-            const unsigned tap = (first + e) % run % taps;
+            const auto [patch, tap] = split(first + e, tile.taps);
+            const auto [tap_row, tap_column] = split(tap, across.taps);
+            const int window = unsigned(patch) / channels, channel = unsigned(patch) % channels;
             sources[e] = lead + window * window_step + channel * channel_step +
-                         tap / tap_columns * tap_row_step + tap % tap_columns * tap_column_step;
+                         tap_row * tap_row_step + tap_column * tap_column_step;
         }
         Word* target = cols + first / run * window_length + first % run;
 #pragma unroll 2

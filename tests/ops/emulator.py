@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tsm.ops._runtime import THREADS
+from tsm.ops._runtime import THREADS, index_type
 
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY_POINTS = """
@@ -21,14 +21,15 @@ extern "C" bool launch(unsigned blocks, unsigned threads, unsigned shared, void*
     return emulator::launch<KERNEL>(blocks, threads, shared, values);
 }
 """
-# A misaligned pack, which a GPU would refuse, stops the process.
-FLAGS = "-std=c++17 -shared -fPIC -fvisibility-inlines-hidden -fno-gnu-unique -fsanitize=alignment"
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
+# A misaligned pack, which a GPU would refuse, or an index that overflows stops the process.
+CHECKS = ["-fsanitize=alignment,signed-integer-overflow", "-fno-sanitize-recover"]
 
 
 def compile_library(source):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
-        options = [*FLAGS.split(), "-fno-sanitize-recover", "-include", HEADER, "-o", library]
+        options = [*FLAGS, *CHECKS, "-include", HEADER, "-o", library]
         done = subprocess.run(
             ["g++", *options, "-xc++", "-"], input=source, text=True, capture_output=True
         )
@@ -46,9 +47,9 @@ def available():
 
 
 @functools.cache
-def load(kernel, variant):
+def load(kernel, variant, index):
     entry_points = ENTRY_POINTS.replace("KERNEL", kernel.expression(variant))
-    library = compile_library(kernel.source() + entry_points)
+    library = compile_library(kernel.source(index) + entry_points)
     library.launch.restype = ctypes.c_bool
     return library
 
@@ -60,12 +61,13 @@ def as_array(argument):
     return np.array(0 if argument is None else argument)
 
 
-def launch(kernel, variant, blocks, *args, threads=THREADS, shared=0):
+def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0):
     assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= 48 * 1024
-    library, values = load(kernel, variant), [as_array(argument) for argument in args]
+    library = load(kernel, variant, index_type(extent))
+    values = [as_array(argument) for argument in args]
     sizes = (ctypes.c_int * 64)()
     count = library.parameter_sizes(sizes)
-    assert [value.nbytes for value in values] == sizes[:count]
+    assert [value.nbytes for value in values] == [max(size, 8) for size in sizes[:count]]
     pointers = (ctypes.c_void_p * count)(*(value.ctypes.data for value in values))
     assert library.launch(blocks, threads, shared, pointers), "wrote past its shared memory"
 

@@ -7,7 +7,7 @@ from importlib import resources
 import pytest
 
 import tsm.models.network  # noqa: F401 (defines every kernel)
-from tsm.ops._runtime import OPTIONS, Kernel
+from tsm.ops._runtime import INDEX_TYPES, OPTIONS, Kernel
 
 KERNELS = sorted((k for k in gc.get_objects() if type(k) is Kernel), key=lambda k: k.name)
 
@@ -19,13 +19,16 @@ def test_every_kernel_in_the_sources_is_listed():
     assert sorted(names) == [kernel.name for kernel in KERNELS]
 
 
+@pytest.mark.parametrize("index_type", INDEX_TYPES)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-def test_compiles_without_warnings(kernel, architecture):
+def test_compiles_without_warnings(kernel, architecture, index_type):
     reason = "needs a CUDA build of torch, which brings NVRTC"
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason=reason)
     headers = pytest.importorskip("cuda.pathfinder").find_nvidia_header_directory("cudart")
-    _, program = nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(
+        kernel.source(index_type).encode(), b"kernel.cu", 0, [], []
+    )
     for variant in kernel.variants:
         nvrtc.nvrtcAddNameExpression(program, kernel.expression(variant).encode())
     options = [*OPTIONS, f"-arch={architecture}", f"-I{headers}"]

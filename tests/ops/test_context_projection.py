@@ -71,6 +71,14 @@ def test_matches_a_naive_loop(backend, lengths, features, length, start, trainab
     )
 
 
+@pytest.mark.parametrize("start", [2**28, -(2**28), 2**32, -(2**32)])
+def test_a_window_far_from_its_sequence_is_zeros(backend, start):
+    x = whole_numbers((5, 64), torch.float32, backend.device)
+    assert_matches(
+        lambda x: context_projection(x, [0, 5], 9, start), lambda x: 0 * x.repeat(1, 9), [x]
+    )
+
+
 def test_more_sequences_than_padding_groups(backend, monkeypatch):
     monkeypatch.setattr("tsm.ops._context_projection._PADDING_THREADS", 20)
     offsets = list(range(0, 34, 3))

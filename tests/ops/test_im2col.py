@@ -87,6 +87,8 @@ def test_matches_slices(backend, leading, spare, kernel, stride, padding, dilati
         ((1, 1, 40, 9), (17, 2), (3, 1), (0, 0, 0, 0)),  # too tall for col2im's tiles
         ((1, 1500, 3, 9), (3, 3), (1, 1), (0, 1, 0, 1)),  # too deep for im2col's
         ((1, 2, 90, 700), (2, 2), (40, 300), (0, 0, 0, 0)),  # tiles with no window
+        ((1, 3, 5, 6), (2, 2), (2**28, 2**28), (1, 1, 1, 1)),  # one window, whatever the stride
+        ((1, 3, 5, 6), (2, 2), (2**32 + 1, 2**32), (1, 1, 1, 1)),
     ],
 )
 def test_every_way_of_tiling(backend, shape, kernel, stride, padding, dtype, layout):

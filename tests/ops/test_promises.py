@@ -94,6 +94,15 @@ def test_sums_are_rounded_once(backend, case, dtype):
     backend.assert_ran(*case.kernels)
 
 
+@on_kernels
+@every_function
+def test_with_64_bit_indices(backend, case, monkeypatch):
+    monkeypatch.setattr("tsm.ops._runtime.INT_EXTENT", 0)
+    inputs = case.inputs(backend.device)
+    assert_same(results(case.layer, inputs), reference_results(case.layer, inputs))
+    backend.assert_ran(*case.kernels)
+
+
 @every_layer
 def test_first_and_second_derivatives(backend, case):
     inputs = case.inputs(backend.device, torch.float64, batch=2)

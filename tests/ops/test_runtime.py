@@ -12,11 +12,16 @@ from tests.ops.checks import assert_same, on_gpu
 from tsm.ops import _runtime, temporal_shift
 
 
-@given(st.integers(1, 2**63 - 1) | st.integers(1, 300), st.integers(0, 2**63 - 1))
-def test_divisors_are_exact(value, dividend):
-    _, multiplier, shift = _runtime.divisor(value).item()
-    for n in (dividend, dividend - dividend % value, max(dividend - dividend % value - 1, 0)):
-        assert (2 * n * multiplier >> 64) >> shift == n // value
+@pytest.mark.parametrize("bits", [32, 64])
+@given(st.data())
+def test_divisors_are_exact(bits, data):
+    largest = 2 ** (bits - 1) - 1
+    value = data.draw(st.integers(1, largest) | st.integers(1, 300))
+    _, shift, *multipliers = _runtime.divisor(value).item()
+    multiplier, multiple = multipliers[bits == 64], largest - largest % value
+    assert multiplier < 2**bits
+    for n in (data.draw(st.integers(0, largest)), largest, multiple, multiple - 1):
+        assert (2 * n * multiplier >> bits) >> shift == n // value
 
 
 @pytest.mark.parametrize(
@@ -54,7 +59,7 @@ def test_missing_cupy_gives_the_reference(backend, without_cupy):
 @on_gpu
 def test_a_kernel_that_does_not_compile_is_an_error(backend, monkeypatch):
     monkeypatch.setattr("tsm.ops._temporal_shift._KERNEL._loaded", {})
-    monkeypatch.setattr(_runtime.Kernel, "source", lambda kernel: "not CUDA")
+    monkeypatch.setattr(_runtime.Kernel, "source", lambda *_: "not CUDA")
     with pytest.raises(Exception, match="error"):
         temporal_shift(torch.zeros(4, 8, 2, 2, device="cuda"), 2)
 
@@ -71,7 +76,7 @@ def test_a_checkout_without_links_says_so(monkeypatch, tmp_path):
     (tmp_path / "kernels").write_text("../kernels")
     monkeypatch.setattr(_runtime.resources, "files", lambda package: tmp_path)
     with pytest.raises(tsm.TSMError, match="symbolic links"):
-        _runtime.Kernel("temporal_shift", "temporal_shift", []).source()
+        _runtime.Kernel("temporal_shift", "temporal_shift", []).source("int")
 
 
 def test_the_layers_need_only_torch():

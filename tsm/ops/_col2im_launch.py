@@ -20,21 +20,30 @@ from tsm.ops._runtime import (
     pack_width,
     struct,
 )
-from tsm.ops._windows import Axis, Geometry, axes, axis_struct, halved, shared_pack, strides_struct
+from tsm.ops._windows import (
+    Axis,
+    Geometry,
+    axes,
+    axis_struct,
+    extent,
+    halved,
+    shared_pack,
+    strides_struct,
+)
 
 _HEIGHTS = (4, 8, 16)
 _DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
 _TILED_KERNEL = Kernel(
     "col2im", "col2im_tiled", [(*variant, rows) for variant in SCALAR_PACKS for rows in _HEIGHTS]
 )
-_TILE_BYTES = 40 * 1024
-_TILE_THREADS = 256
+_TILE_BYTES = 48 * 1024
+_TILE_THREADS = 512
 _TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
-_GRID_THREADS = 2**18  # enough to fill a large GPU
+_GRID_THREADS = 2**19  # enough to fill a large GPU
 
 
 class _Tile(NamedTuple):
-    struct: np.ndarray
+    struct: np.void
     blocks: int
     threads: int
     shared_bytes: int
@@ -121,6 +130,7 @@ def launch(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
             ceil_div(x.numel() // pack, THREADS),
             *(cols, x, x.numel() // pack, axis_struct(down), axis_struct(across.in_packs(pack))),
             *(divisor(channels), strides_struct(x, pack)),
+            extent=extent(x, cols, down, across),
         )
     else:
         _TILED_KERNEL.launch(
@@ -128,6 +138,7 @@ def launch(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
             tile.blocks,
             *(cols, x, axis_struct(down), axis_struct(across), channels, strides_struct(x)),
             tile.struct,
+            extent=extent(x, cols, down, across),
             threads=tile.threads,
             shared=tile.shared_bytes,
         )

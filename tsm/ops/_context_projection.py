@@ -85,6 +85,9 @@ def _launch(x: Tensor, padding: Tensor | None, offsets: Tensor, length: int, sta
         ceil_div(x.numel() // pack, THREADS),
         *(x, padding, out, offsets, len(offsets) - 1),
         *(rows, divisor(features // pack), length, start),
+        extent=max(
+            out.numel(), len(offsets), abs(start), 0 if padding is None else padding.numel()
+        ),
     )
     return out
 
@@ -99,10 +102,12 @@ def _launch_grads(
     rows, features = grad_x.shape
     sequences = len(offsets) - 1
     pack = pack_width(grad, features)
+    extent = max(grad.numel(), sequences, abs(start), grad_padding.numel())
     _GRAD_KERNEL.launch(
         (SCALARS[grad.dtype], pack),
         ceil_div(grad_x.numel() // pack, THREADS),
         *(grad, grad_x, offsets, sequences, rows, divisor(features // pack), length, start),
+        extent=extent,
     )
     if padding_rows:
         groups = min(sequences, ceil_div(_PADDING_THREADS, grad_padding.numel()))
@@ -112,6 +117,7 @@ def _launch_grads(
             ceil_div(shares.numel(), THREADS),
             *(grad, shares, offsets, sequences, rows, divisor(features), length, start),
             *(divisor(padding_rows), groups),
+            extent=extent,
         )
         grad_padding = shares.sum(dim=0).to(grad.dtype)
     return grad_x, grad_padding

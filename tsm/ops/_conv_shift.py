@@ -1,5 +1,6 @@
 """Circular convolution of each row with taps of its own."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,32 +10,38 @@ from tsm.errors import ArgumentError
 from tsm.ops._checks import check_same_device, check_tensor
 from tsm.ops._dispatch import apply, define, uses_kernels
 from tsm.ops._runtime import (
-    SCALAR_PACKS,
+    PACK_BYTES,
     SCALARS,
     THREADS,
     Kernel,
+    Variant,
     ceil_div,
     divisor,
     pack_width,
+    pack_widths,
     sum_dtype,
 )
 
 _WARP = 32
 _ELEMENTS_A_THREAD = 16
+_UNROLLED_TAPS = (3, 5, 7)
 
 
-def _packs_a_thread(pack: int) -> int:
-    return min(_ELEMENTS_A_THREAD // pack, 4)
+def _variant(dtype: torch.dtype, pack: int, short: bool, taps: int, backward: bool) -> Variant:
+    count = 1 if short else min(_ELEMENTS_A_THREAD // pack, 4)
+    unrolled = taps in _UNROLLED_TAPS and pack * dtype.itemsize == PACK_BYTES
+    return SCALARS[dtype], pack, count, taps if unrolled else 0, "true" if backward else "false"
 
 
 _KERNEL = Kernel(
     "conv_shift",
     "conv_shift",
     [
-        (scalar, pack, count, backward)
-        for scalar, pack in SCALAR_PACKS
-        for count in (1, _packs_a_thread(pack))
-        for backward in ("false", "true")
+        _variant(dtype, *choices)
+        for dtype in SCALARS
+        for choices in product(
+            pack_widths(dtype.itemsize), (False, True), (0, *_UNROLLED_TAPS), (False, True)
+        )
     ],
 )
 _SUM_KERNEL = Kernel("conv_shift", "conv_shift_sum", [(name,) for name in SCALARS.values()])
@@ -64,17 +71,19 @@ def _slide(x: Tensor, y: Tensor, out: Tensor, forward_x: Tensor | None) -> Tenso
     rows = x.numel() // width
     pack = pack_width(x, width if forward_x is None else pack_width(forward_x, width))
     packs = width // pack
-    count = _packs_a_thread(pack) if packs >= _WARP else 1
+    variant = _variant(x.dtype, pack, packs < _WARP, taps, forward_x is not None)
+    count = int(variant[2])
     lanes = min(_WARP, 1 << (ceil_div(packs, count) - 1).bit_length())
     segments = ceil_div(packs, count * lanes)
     shares = None
     if forward_x is not None:
         shares = x.new_empty(rows, segments, taps, dtype=sum_dtype(x.dtype))
     _KERNEL.launch(
-        (SCALARS[x.dtype], pack, count, "false" if forward_x is None else "true"),
+        variant,
         ceil_div(rows * segments * lanes, THREADS),
         *(x, y, out, forward_x, shares),
         *(rows, packs, taps, divisor(segments), lanes.bit_length() - 1),
+        extent=rows * max(width, segments * taps),
     )
     return shares
 
@@ -96,6 +105,7 @@ def _launch_grads(grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         (SCALARS[x.dtype],),
         ceil_div(y.numel(), THREADS),
         *(shares, grad_y, y.numel(), divisor(y.shape[-1]), shares.shape[1]),
+        extent=shares.numel(),
     )
     return grad_x, grad_y
 

@@ -96,6 +96,7 @@ def _launch(
         *(offset if order[row] == dim1 else -offset, steps),
         struct(0, 0, 0, 0) if y is None else struct(*y.stride()),
         struct(bits % 2**64, bits >> 64),
+        extent=max(x.numel(), 0 if y is None else y.untyped_storage().nbytes() // y.itemsize),
     )
     return out, replaced
 

@@ -14,11 +14,19 @@ from tsm.ops._windows import Geometry, axes, checked_geometry
 
 SCRATCH_BYTES = 256 * 2**20
 
-# In the products: n image, h and w window, g group, o output channel, k input channel and tap.
-
 
 def _grouped_columns(x: Tensor, geometry: Geometry, groups: int) -> Tensor:
-    return to_columns(x, geometry).flatten(3).unflatten(3, (groups, -1))
+    """[groups, windows, a group's channels and taps]"""
+    return _by_group(to_columns(x, geometry).flatten(3), groups)
+
+
+def _by_group(nhwc: Tensor, groups: int) -> Tensor:
+    return nhwc.flatten(0, 2).unflatten(1, (groups, -1)).transpose(0, 1)
+
+
+def _from_groups(grouped: Tensor, geometry: Geometry) -> Tensor:
+    down, across = axes(geometry)
+    return grouped.transpose(0, 1).flatten(1).unflatten(0, (-1, down.windows, across.windows))
 
 
 def _grouped_weight(weight: Tensor, groups: int) -> Tensor:
@@ -29,13 +37,14 @@ def _chunks(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> list[
     """Runs of images whose columns and products fit in the scratch memory; one image at least."""
     down, across = axes(geometry)
     window_length = groups * weight[0].numel() + weight.shape[0]
-    step = max(1, SCRATCH_BYTES // (down.windows * across.windows * window_length * x.itemsize))
+    image_bytes = down.windows * across.windows * window_length * x.itemsize
+    step = max(1, SCRATCH_BYTES // (2 * image_bytes))  # twice, as regrouping can copy them
     return [slice(first, first + step) for first in range(0, x.shape[0], step)]
 
 
 def reference(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
-    cols = _grouped_columns(x, geometry, groups)
-    return torch.einsum("nhwgk,gok->ngohw", cols, _grouped_weight(weight, groups)).flatten(1, 2)
+    product = _grouped_columns(x, geometry, groups) @ _grouped_weight(weight, groups).mT
+    return _from_groups(product, geometry).permute(0, 3, 1, 2)
 
 
 def _allocate(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
@@ -58,9 +67,9 @@ def _convolve(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Ten
 
 def _grad_x(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
     grad_x, nhwc = torch.empty_like(x), memory_format_of(x) == torch.channels_last
-    grad, grouped = grad.unflatten(1, (groups, -1)), _grouped_weight(weight, groups)
+    grad, grouped = grad.permute(0, 2, 3, 1), _grouped_weight(weight, groups)
     for images in _chunks(x, weight, geometry, groups):
-        cols = torch.einsum("ngohw,gok->nhwgk", grad[images], grouped).flatten(3)
+        cols = _from_groups(_by_group(grad[images], groups) @ grouped, geometry)
         grad_x[images] = to_images(cols.unflatten(3, (-1, *weight.shape[2:])), geometry, nhwc)
         del cols
     return grad_x
@@ -70,10 +79,10 @@ def _grad_weight(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, groups: int
 ) -> Tensor:
     total = torch.zeros_like(weight, dtype=sum_dtype(weight.dtype))
-    grad = grad.unflatten(1, (groups, -1))
+    grad = grad.permute(0, 2, 3, 1)
     for images in _chunks(x, weight, geometry, groups):
         cols = _grouped_columns(x[images], geometry, groups)
-        total += torch.einsum("ngohw,nhwgk->gok", grad[images], cols).reshape(weight.shape)
+        total += (_by_group(grad[images], groups).mT @ cols).reshape(weight.shape)
         del cols
     return total.to(weight.dtype)
 
@@ -123,7 +132,7 @@ def _autocast(x: Tensor) -> Tensor:
 class Im2ColConv2d(nn.Conv2d):
     """`nn.Conv2d`, computed as im2col and a matrix product. Same arguments, same state dict.
 
-    The columns exist for about 256 MiB of images at a time, and backward makes them again.
+    It takes as many images at a time as fit in 256 MiB, and backward makes their columns again.
     """
 
     def forward(self, input: Tensor) -> Tensor:

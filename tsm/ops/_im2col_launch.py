@@ -1,6 +1,7 @@
 """Chooses im2col's kernel and tile, and launches it."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,16 @@ from tsm.ops._runtime import (
     pack_widths,
     struct,
 )
-from tsm.ops._windows import Axis, Geometry, axes, axis_struct, halved, shared_pack, strides_struct
+from tsm.ops._windows import (
+    Axis,
+    Geometry,
+    axes,
+    axis_struct,
+    extent,
+    halved,
+    shared_pack,
+    strides_struct,
+)
 
 _DIRECT_KERNEL = Kernel("im2col", "im2col_direct", FLOAT_WORD_PACKS)
 _TILED_KERNEL = Kernel(
@@ -34,13 +44,14 @@ _TILED_KERNEL = Kernel(
         for written in pack_widths(size)
     ],
 )
-_TILE_BYTES = 24 * 1024
+_TILE_BYTES = 32 * 1024
+_WRITTEN_BYTES = 128 * 1024  # larger tiles finish too unevenly
 _TILE_ROWS = 8
 _TILE_PLANES = 16
 
 
 class _Tile(NamedTuple):
-    struct: np.ndarray
+    struct: np.void
     blocks_an_image: int
     shared_bytes: int
     splits_planes: bool
@@ -58,18 +69,21 @@ def _plan(
 ) -> _Tile | None:
     """The largest tile that fits in shared memory, if any does."""
     planes, window_rows, window_columns = all_planes, min(down.windows, _TILE_ROWS), across.windows
+    taps = down.taps * across.taps
+    column_unit = 8 // math.gcd(8, all_planes * depth * taps)
     while True:
         rows = down.span(window_rows)
         row_packs = ceil_div(across.span(window_columns) * depth + pack - 1, pack)
         row_pitch = _odd_pitch(row_packs * pack, itemsize)
         plane_pitch = _odd_pitch(rows * row_pitch, itemsize)
         shared_bytes = planes * plane_pitch * itemsize
-        if shared_bytes <= _TILE_BYTES:
+        written_bytes = window_rows * window_columns * planes * depth * taps * itemsize
+        if shared_bytes <= _TILE_BYTES and written_bytes <= _WRITTEN_BYTES:
             break
         if planes > _TILE_PLANES:
             planes = halved(planes)
-        elif halved(window_columns) < window_columns:
-            window_columns = halved(window_columns)
+        elif halved(window_columns, column_unit) < window_columns:
+            window_columns = halved(window_columns, column_unit)
         elif halved(planes) < planes:
             planes = halved(planes)
         elif window_rows > 1:
@@ -81,8 +95,8 @@ def _plan(
         ceil_div(across.windows, window_columns),
         ceil_div(down.windows, window_rows),
     )
-    fields = (planes, window_rows, window_columns, rows, row_packs, row_pitch, plane_pitch)
-    tile = struct(*divisor_fields(*counts), *fields)
+    fields = (planes, window_rows, window_columns, row_pitch, plane_pitch)
+    tile = struct(*divisor_fields(*counts, rows, row_packs, taps), *fields)
     return _Tile(tile, counts[0] * counts[1] * counts[2], shared_bytes, planes < all_planes)
 
 
@@ -109,6 +123,7 @@ def launch(x: Tensor, geometry: Geometry) -> Tensor:
             ceil_div(cols.numel() // pack, THREADS),
             *(x, cols, cols.numel() // pack, axis_struct(down), axis_struct(across.in_packs(pack))),
             *(divisor(channels), strides_struct(x, pack)),
+            extent=extent(x, cols, down, across),
         )
     else:
         written = pack_width(cols, cols.stride(2 if tile.splits_planes else 1))
@@ -116,6 +131,7 @@ def launch(x: Tensor, geometry: Geometry) -> Tensor:
             (WORDS[x.itemsize], read, written),
             images * tile.blocks_an_image,
             *(x, cols, axis_struct(down), axis_struct(across), planes, depth, tile.struct),
+            extent=extent(x, cols, down, across),
             shared=tile.shared_bytes,
         )
     return cols

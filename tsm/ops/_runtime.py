@@ -17,6 +17,8 @@ from tsm.errors import TSMError
 THREADS = 256
 PACK_BYTES = 16
 OPTIONS = ("--std=c++17",)
+INDEX_TYPES = ("int", "long long")
+INT_EXTENT = 2**29  # leaves room in an int for the sum of a few indices
 
 # Kernels that only move elements take them as integers of the same size.
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
@@ -42,9 +44,9 @@ class Kernel:
 
     def __init__(self, file: str, name: str, variants: Iterable[Variant]) -> None:
         self.file, self.name, self.variants = file, name, tuple(dict.fromkeys(variants))
-        self._loaded: dict[tuple[Variant, int], Callable[..., None]] = {}
+        self._loaded: dict[tuple[Variant, str, int], Callable[..., None]] = {}
 
-    def source(self) -> str:
+    def source(self, index_type: str) -> str:
         """The header is joined on, not included, so that CuPy's disk cache sees its changes."""
         folder = resources.files("tsm") / "kernels"
         if not folder.is_dir():
@@ -52,7 +54,7 @@ class Kernel:
                 f"{folder} is not a folder: tsm was installed from a checkout without symbolic "
                 "links. Clone it with `git clone -c core.symlinks=true` and install it again."
             )
-        return "".join(
+        return f"using Index = {index_type};\n" + "".join(
             f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}'
             for name in ("common.cuh", f"{self.file}.cu")
         )
@@ -62,27 +64,42 @@ class Kernel:
         return f"{self.name}<{', '.join(map(str, variant))}>"
 
     def launch(
-        self, variant: Variant, blocks: int, *args: Any, threads: int = THREADS, shared: int = 0
+        self,
+        variant: Variant,
+        blocks: int,
+        *args: Any,
+        extent: int,
+        threads: int = THREADS,
+        shared: int = 0,
     ) -> None:
-        """Runs on the device of the first argument. Integers arrive as 64 bits, None as null."""
+        """Runs on the device of the first argument. None is a null pointer.
+
+        `extent` bounds every index and length, and decides how wide the kernel's `Index` is.
+        """
         device = args[0].get_device()
         values = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
         # The public forms of these calls build Python objects, and take several times as long.
         previous = torch.cuda._exchange_device(device)
         try:
-            kernel = self._loaded.get((variant, device)) or self._load(variant, device)
+            key = (variant, index_type(extent), device)
+            kernel = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key[:2]))
             stream = _Stream(torch._C._cuda_getCurrentRawStream(device))
             kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
-    def _load(self, variant: Variant, device: int) -> Callable[..., None]:
+    def _load(self, variant: Variant, index_type: str) -> Callable[..., None]:
         import cupy
 
         name = self.expression(variant)
-        module = cupy.RawModule(code=self.source(), options=OPTIONS, name_expressions=[name])
-        self._loaded[variant, device] = module.get_function(name)
-        return self._loaded[variant, device]
+        module = cupy.RawModule(
+            code=self.source(index_type), options=OPTIONS, name_expressions=[name]
+        )
+        return module.get_function(name)
+
+
+def index_type(extent: int) -> str:
+    return INDEX_TYPES[extent >= INT_EXTENT]
 
 
 def cupy_requirement() -> str:
@@ -133,9 +150,9 @@ def pack_width(x: Tensor, *lengths: int) -> int:
     return math.gcd(PACK_BYTES, x.data_ptr(), math.gcd(*lengths) * x.itemsize) // x.itemsize
 
 
-def struct(*fields: int) -> np.ndarray:
+def struct(*fields: int) -> np.void:
     """A C struct of 64-bit integers, none negative, which CuPy passes by value."""
-    return np.array(fields, dtype=np.uint64).view(_struct_type(len(fields)))
+    return np.array(fields, dtype=np.uint64).view(_struct_type(len(fields)))[0]
 
 
 @functools.cache
@@ -144,12 +161,12 @@ def _struct_type(fields: int) -> np.dtype:
 
 
 def divisor_fields(*values: int) -> Iterator[int]:
-    """The fields of the header's `Divisor`. Rounded up, a reciprocal is exact below 2^63."""
+    """The fields of the header's `Divisor`. Rounded up, a reciprocal is exact for any Index."""
     for value in values:
         shift = (value - 1).bit_length()
-        yield from (value, ceil_div(2 ** (63 + shift), value), shift)
+        yield from (value, shift, *(ceil_div(2 ** (bits + shift), value) for bits in (31, 63)))
 
 
 @functools.lru_cache(maxsize=4096)
-def divisor(value: int) -> np.ndarray:
+def divisor(value: int) -> np.void:
     return struct(*divisor_fields(value))

@@ -72,6 +72,7 @@ def _launch(
         divisor(channels * channel_length // pack),
         divisor(num_segments),
         *(first_end * channel_length, second_end * channel_length, first_step, second_step),
+        extent=x.numel(),
     )
     return out
 

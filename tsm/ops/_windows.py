@@ -90,7 +90,7 @@ def checked_geometry(
 
 
 @functools.lru_cache(maxsize=1024)
-def axis_struct(axis: Axis) -> np.ndarray:
+def axis_struct(axis: Axis) -> np.void:
     """The header's `Axis`."""
     lengths = (axis.pixels, axis.windows, axis.taps, axis.stride, axis.dilation)
     return struct(*divisor_fields(*lengths), axis.before)
@@ -104,11 +104,17 @@ def shared_pack(images: Tensor, cols: Tensor, across: Axis) -> int:
     return pack_width(images, pack_width(cols, *lengths))
 
 
-def strides_struct(images: Tensor, pack: int = 1) -> np.ndarray:
+def extent(images: Tensor, cols: Tensor, down: Axis, across: Axis) -> int:
+    """A bound on the kernels' indices, which may lie in the padding."""
+    padded = images.shape[0] * images.shape[1] * down.padded * across.padded
+    return max(cols.numel(), padded, *down, *across)
+
+
+def strides_struct(images: Tensor, pack: int = 1) -> np.void:
     """The header's `ImageStrides`, in packs."""
     return struct(*(ceil_div(stride, pack) for stride in images.stride()))
 
 
-def halved(length: int) -> int:
-    """About half of a tile's length. A multiple of 8 starts every tile on a pack's boundary."""
-    return min(length, 8 * ceil_div(length, 16))
+def halved(length: int, unit: int = 8) -> int:
+    """About half of a tile's length, in units that start every tile on a pack's boundary."""
+    return min(length, unit * ceil_div(length, 2 * unit))
