@@ -17,6 +17,7 @@ LAYERS = [
     {"inference"},
     {"training"},
     {"demo", "doctor"},
+    {"commands"},
     {"cli"},
     {"__init__", "__main__"},
 ]

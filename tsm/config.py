@@ -46,11 +46,13 @@ class ModelConfig:
     """Temporal heads after the backbone, as in [context,attention]."""
     stem: Literal["conv", "im2col"] = "conv"
     """How the first convolution is computed."""
+    fused: bool = True
+    """On CUDA, run a ResNet's BatchNorm, ReLU, skip connections and shifts as fused kernels."""
 
     def __post_init__(self) -> None:
         require(self.pretrained != "", "model.pretrained", "", "true, false or a file")
         require(self.num_segments >= 1, "model.num_segments", self.num_segments, "at least 1")
-        require(0 < self.shift_ratio <= 0.5, "model.shift_ratio", self.shift_ratio, "in (0, 0.5]")
+        require(0 < self.shift_ratio < 0.5, "model.shift_ratio", self.shift_ratio, "in (0, 0.5)")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "in [0, 1)")
 
 

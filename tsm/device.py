@@ -34,6 +34,13 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
+def choose_inference_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """Without gradients fp16 has range enough, and is both finer and faster than bf16."""
+    return choose_dtype(
+        "fp16" if (precision, device.type) == ("auto", "cuda") else precision, device
+    )
+
+
 def place(model: torch.nn.Module, device: torch.device) -> None:
     """Moves `model` to `device`, in the layout that is fastest there."""
     model.to(device)

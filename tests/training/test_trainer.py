@@ -51,7 +51,7 @@ def test_the_seed_fixes_the_weights_whatever_the_workers(colours, tmp_path):
 def test_the_best_epoch_by_mean_class_accuracy_is_kept(colours, tmp_path, monkeypatch):
     script, snapshots = iter([(0.1, 0.5), (0.2, 0.9), (1.0, 0.6)]), []
 
-    def score(model, loader, transform):
+    def score(engine, loader, transform):
         snapshots.append(model.linear.weight.clone())
         top1, mean = next(script)
         return {"top1": top1, "top5": 1, "mean_class_accuracy": mean, "videos": 3}

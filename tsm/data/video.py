@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from tsm.config import Decoder
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
-
-Decoder = Literal["pyav", "decord"]
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".gif", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv"}

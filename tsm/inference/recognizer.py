@@ -2,19 +2,21 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
-from tsm.config import require
+from tsm.config import Precision, require
 from tsm.data.augmentation import centre_view
 from tsm.data.batch import BatchTransform, Clip, collate
 from tsm.data.sampling import sample_segments
 from tsm.data.video import open_video
 from tsm.device import choose_device, place
 from tsm.errors import ArgumentError, ArgumentTypeError
+from tsm.inference.engine import Engine
 
 Video = str | PathLike[str] | Tensor | np.ndarray
 
@@ -22,10 +24,11 @@ Video = str | PathLike[str] | Tensor | np.ndarray
 class Recognizer:
     """Labels videos. `model` is the plain float32 module; `classes` names its outputs."""
 
-    def __init__(self, model: nn.Module, info: ModelInfo) -> None:
+    def __init__(self, model: nn.Module, info: ModelInfo, precision: Precision) -> None:
         self.model = model
         self.classes = info.classes
         self._preprocessing = info.preprocessing
+        self._engine = Engine(model, precision)
 
     def predict(self, video: Video, top_k: int = 5) -> list[tuple[str, float]]:
         """The likeliest (class name, probability) pairs, best first.
@@ -36,10 +39,10 @@ class Recognizer:
         steps = self._preprocessing
         frames = _sample_frames(video, steps.num_segments)
         view = centre_view(frames.shape[1], frames.shape[2], steps.crop_scale)
-        device = next(self.model.parameters()).device
-        transform = BatchTransform(device, mean=steps.mean, std=steps.std)
+        engine = self._engine = self._engine.current(self.model)
+        transform = BatchTransform(engine.device, mean=steps.mean, std=steps.std)
         clips, _ = transform(collate([Clip(frames, view, steps.size).compact()]))
-        logits = infer(self.model, clips)[0]
+        logits = engine(clips)[0]
         probabilities, labels = logits.softmax(0).topk(min(top_k, len(logits)))
         names = [self.classes[label] for label in labels.tolist()]
         return list(zip(names, probabilities.tolist(), strict=True))
@@ -50,26 +53,18 @@ def load(
     device: str | torch.device | None = None,
     *,
     model: nn.Module | None = None,
+    precision: Precision = "auto",
 ) -> Recognizer:
     """Opens a model file or a run folder, on `device` or the best one present.
 
     For a file trained with a module of your own, pass a like `model` to receive the weights.
+    `precision` is fp16, bf16 or fp32; auto is fp16 on CUDA and fp32 elsewhere.
     """
+    require(precision in get_args(Precision), "precision", precision, "auto, fp16, bf16 or fp32")
     device = choose_device(device)
     model, info = load_model(Path(path), model)
     place(model, device)
-    return Recognizer(model.eval(), info)
-
-
-@torch.no_grad()
-def infer(model: nn.Module, clips: Tensor) -> Tensor:
-    """The logits in evaluation mode. Each submodule gets its mode back, for further training."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        return model.eval()(clips).float()
-    finally:
-        for module in training:
-            module.training = True
+    return Recognizer(model.eval(), info, precision)
 
 
 def _sample_frames(video: Video, num_segments: int) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from tsm.errors import ArgumentError
 from tsm.models.backbone import create_backbone, use_im2col_stem
+from tsm.models.fused import describe_path, frame_features
 from tsm.models.heads import create_heads
 from tsm.models.shift import add_shift, residual_blocks
 from tsm.ops._checks import check_int, check_tensor
-from tsm.ops._dispatch import has_kernels
 from tsm.ops._temporal_shift import STEPS, Direction
 
 
@@ -31,6 +31,8 @@ class TSM(nn.Module):
         heads: Any of `context`, `adaptive` and `attention`, run in that list's order on the
             frames' features before they are averaged.
         stem: `im2col` computes the first convolution with `Im2ColConv2d`.
+        fused: Use the fused kernels where they apply. The attribute of this name may be changed at
+            any time; double backward needs it off.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class TSM(nn.Module):
         dropout: float = 0.0,
         heads: Sequence[str] = (),
         stem: Literal["conv", "im2col"] = "conv",
+        fused: bool = True,
     ) -> None:
         super().__init__()
         check_int("num_classes", num_classes, least=1)
@@ -71,6 +74,7 @@ class TSM(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.classifier = nn.Linear(features, num_classes)
 
+        self.fused = fused
         self.mean: tuple[float, ...] = tuple(self.backbone.pretrained_cfg["mean"])
         self.std: tuple[float, ...] = tuple(self.backbone.pretrained_cfg["std"])
         self._architecture: dict[str, Any] = {
@@ -95,24 +99,24 @@ class TSM(nn.Module):
         return {**self._architecture, "num_classes": self.classifier.out_features}
 
     def forward(self, clips: Tensor) -> Tensor:
+        return self.classify(frame_features(self.backbone, self.frames_of(clips), self.fused))
+
+    def frames_of(self, clips: Tensor) -> Tensor:
+        """What comes before the backbone: checked clips, as frames `[B * T, C, H, W]`."""
         check_tensor("clips", clips, dims=5)
         if clips.shape[1:3] != (self.num_segments, 3):
             raise ArgumentError(
                 f"clips must be [B, {self.num_segments}, 3, H, W] for a model with "
                 f"num_segments={self.num_segments}, got shape {tuple(clips.shape)}"
             )
-        frames = clips.flatten(0, 1)
-        if frames.is_cuda:
-            frames = frames.contiguous(memory_format=torch.channels_last)
-        features = self.backbone(frames).unflatten(0, clips.shape[:2])
-        return self.classifier(self.dropout(self.heads(features).mean(dim=1)))
+        return clips.flatten(0, 1)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """What comes after the backbone: the frames' features `[B * T, D]` to logits."""
+        features = self.heads(features.unflatten(0, (-1, self.num_segments)))
+        return self.classifier(self.dropout(features.mean(dim=1)))
 
     def describe(self, device: torch.device | str) -> str:
         """One line that says what the network is, and what runs it on a device."""
-        path = (
-            "CUDA kernels" if has_kernels(torch.empty(0, device=device)) else "PyTorch references"
-        )
-        return (
-            "{backbone}, {num_segments} frames, shift {shift}; ".format(**self._architecture)
-            + f"layers run as {path}"
-        )
+        network = "{backbone}, {num_segments} frames, shift {shift}".format(**self._architecture)
+        return f"{network}; {describe_path(self.backbone, device, self.fused)}"

@@ -3,18 +3,17 @@
 from pathlib import Path
 
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
-from tsm.config import DataConfig
+from tsm.config import DataConfig, Precision
 from tsm.data.batch import BatchTransform
 from tsm.data.dataset import VideoDataset
 from tsm.data.loader import make_loader
 from tsm.data.splits import UNSPLIT, Splits, find_splits
 from tsm.device import choose_device, place
 from tsm.errors import TSMError
-from tsm.inference.recognizer import infer
+from tsm.inference.engine import Engine
 from tsm.training.metrics import Scores, summarize, true_class_ranks
 from tsm.training.progress import ProgressBar, say
 from tsm.training.run_folder import read_split
@@ -23,7 +22,12 @@ BATCH_SIZE = 8
 
 
 def evaluate(
-    path: Path, data: Path, split: str | None, config: DataConfig, device_name: str | None = None
+    path: Path,
+    data: Path,
+    split: str | None,
+    config: DataConfig,
+    device_name: str | None = None,
+    precision: Precision = "auto",
 ) -> tuple[str, Scores]:
     """Scores the model at `path` on `split`: by default test, else val, else what there is."""
     device = choose_device(device_name)
@@ -35,7 +39,7 @@ def evaluate(
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
     loader = evaluation_loader(splits, split, info, config, device, BATCH_SIZE)
     transform = BatchTransform(device, mean=info.preprocessing.mean, std=info.preprocessing.std)
-    return split, score(model, loader, transform)
+    return split, score(Engine(model, precision), loader, transform)
 
 
 def evaluation_loader(
@@ -59,12 +63,12 @@ def evaluation_loader(
     return make_loader(dataset, batch_size, config.workers, device)
 
 
-def score(model: nn.Module, loader: DataLoader, transform: BatchTransform) -> Scores:
+def score(engine: Engine, loader: DataLoader, transform: BatchTransform) -> Scores:
     ranks, truths = [], []
     with ProgressBar("scoring", len(loader.dataset)) as bar:  # type: ignore[arg-type]
         for batch in loader:
             clips, labels = transform(batch)
-            ranks.append(true_class_ranks(infer(model, clips), labels))
+            ranks.append(true_class_ranks(engine(clips), labels))
             truths.append(labels)
             bar.advance(len(labels))
     return summarize(torch.cat(ranks).cpu(), torch.cat(truths).cpu())

@@ -16,6 +16,7 @@ from tsm.data.dataset import VideoDataset
 from tsm.data.loader import make_loader
 from tsm.device import choose_dtype
 from tsm.errors import TSMError
+from tsm.inference.engine import Engine
 from tsm.training.evaluation import score
 from tsm.training.metrics import describe_scores
 from tsm.training.optimizer import make_optimizer, warmup_cosine
@@ -70,7 +71,9 @@ def fit(
         mean_loss, speed = loss_sum.item() / bar.clips, bar.clips_per_second
         if not math.isfinite(mean_loss):
             raise TSMError(f"the loss became {mean_loss} in {title}; lower --train.lr")
-        val = None if val_loader is None else score(model, val_loader, transform)
+        val = None
+        if val_loader is not None:
+            val = score(Engine(model, settings.precision), val_loader, transform)
         accuracy = 0.0 if val is None else val["mean_class_accuracy"]
         if accuracy >= best:
             best, metrics["saved_epoch"] = accuracy, epoch

@@ -16,7 +16,7 @@ from tsm.data.holdout import check_groups_apart, hold_out
 from tsm.data.splits import UNSPLIT, Splits, class_names, find_splits
 from tsm.device import choose_device, choose_dtype, place
 from tsm.errors import ArgumentError, TSMError
-from tsm.inference.recognizer import infer
+from tsm.inference.engine import Engine, infer
 from tsm.models.network import TSM
 from tsm.training import run_folder
 from tsm.training.evaluation import evaluation_loader, score
@@ -86,7 +86,9 @@ def train(
         load_model(out, model)
         say(f"Saved epoch {metrics['saved_epoch']} as {out / MODEL_FILE}")
         if "test" in loaders:
-            metrics["test"] = score(model, loaders["test"], transform)
+            metrics["test"] = score(
+                Engine(model, config.train.precision), loaders["test"], transform
+            )
             run_folder.write_metrics(out, metrics)
             say(f"test {describe_scores(metrics['test'])}")
     return out

@@ -1,0 +1,28 @@
+"""Train a model on a folder of videos."""
+
+from jsonargparse import ArgumentParser, Namespace
+
+from tsm.commands import DATA_HELP, OUT_HELP
+from tsm.config import add_settings, load_config, recipes
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("DATA", help=DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help=OUT_HELP)
+    parser.add_argument(
+        "--config",
+        metavar="NAME_OR_FILE",
+        help=f"A YAML file or a built-in recipe ({', '.join(recipes())}). Flags win over it.",
+    )
+    add_settings(parser)
+
+
+def run(arguments: Namespace) -> int:
+    flags = arguments.as_dict()
+    folder, out, recipe = flags.pop("DATA"), flags.pop("out", None), flags.pop("config", None)
+    config = load_config(recipe, flags)
+
+    from tsm.training import train
+
+    print(train(folder, out, config=config))
+    return 0
