@@ -2,13 +2,16 @@
 
 import gc
 import re
-from importlib import resources
+from importlib import import_module, resources
+from pkgutil import iter_modules
 
 import pytest
 
-import tsm.models.network  # noqa: F401 (defines every kernel)
+import tsm.ops
 from tsm.ops._runtime import INDEX_TYPES, OPTIONS, Kernel
 
+for module in iter_modules(tsm.ops.__path__):
+    import_module(f"tsm.ops.{module.name}")
 KERNELS = sorted((k for k in gc.get_objects() if type(k) is Kernel), key=lambda k: k.name)
 
 
