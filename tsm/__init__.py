@@ -10,6 +10,7 @@ from tsm.errors import TSMError
 
 if TYPE_CHECKING:
     from tsm import data, ops
+    from tsm.checkpoints.transfer import transfer
     from tsm.inference import load
     from tsm.models.network import TSM
     from tsm.models.shift import add_shift
@@ -30,6 +31,7 @@ __all__ = [
     "ops",
     "parameter_groups",
     "train",
+    "transfer",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "load": "tsm.inference",
     "parameter_groups": "tsm.training",
     "train": "tsm.training",
+    "transfer": "tsm.checkpoints.transfer",
 }
 
 

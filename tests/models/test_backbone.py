@@ -22,6 +22,19 @@ def test_weights_come_from_a_local_file(tmp_path, file, save):
     assert all(torch.equal(value, weights[key].to(value.dtype)) for key, value in loaded.items())
 
 
+@pytest.mark.parametrize(
+    ("name", "stem"), [("resnet10t", "conv1.0.weight"), ("mobilenetv2_050", "conv_stem.weight")]
+)
+def test_each_flow_channel_starts_from_the_mean_rgb_filter(tmp_path, name, stem):
+    weights = timm.create_model(name).state_dict()
+    save_file(weights, tmp_path / "rgb.safetensors")
+    model = tsm.TSM(3, name, 2, tmp_path / "rgb.safetensors", in_channels=10)
+    for channel in model.backbone.state_dict()[stem].unbind(1):
+        assert torch.equal(channel, weights[stem].mean(dim=1))
+    assert model(torch.zeros(1, 2, 10, 32, 32)).shape == (1, 3)
+    assert (model.mean, model.std) == ((0.5,) * 10, (0.226,) * 10)
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

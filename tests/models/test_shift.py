@@ -60,9 +60,17 @@ def shifted_names(model):
     return [name for name, m in model.named_modules() if isinstance(m, tsm.TemporalShift)]
 
 
-def test_shifts_only_the_blocks_named():
-    model = tsm.add_shift(timm.create_model("resnet10t"), 2, blocks=["layer2.0"])
-    assert shifted_names(model) == ["layer2.0.conv1.shift"]
+@pytest.mark.parametrize(
+    ("blocks", "expected"),
+    [
+        (["layer2.0"], "2.0"),
+        (["layer4", "layer3.1", "layer4.0"], "3.1 4.0 4.1 4.2"),
+        ("alternate", "1.0 1.2 2.0 2.2 3.0 3.2 3.4 4.0 4.2"),
+    ],
+)
+def test_shifts_only_the_blocks_named(blocks, expected):
+    model = tsm.add_shift(timm.create_model("resnet34"), 2, blocks=blocks)
+    assert shifted_names(model) == [f"layer{block}.conv1.shift" for block in expected.split()]
 
 
 def test_refuses_a_second_call():

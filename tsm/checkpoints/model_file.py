@@ -1,9 +1,10 @@
 """The model file: weights in safetensors, with all that is needed to use them in its metadata."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +20,9 @@ VERSION = 1
 METADATA_KEY = "tsm"
 MODEL_FILE = "model.safetensors"
 
+Sampling = Literal["uniform", "dense"]
+Average = Literal["logits", "probabilities"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
@@ -29,13 +33,20 @@ class Preprocessing:
     crop_scale: float
     mean: list[float]
     std: list[float]
+    sampling: Sampling = "uniform"
+    antialias: bool = True
+    average: Average = "logits"
+    """What is averaged over several views of a video."""
 
     def __post_init__(self) -> None:
         for name, count in ("num_segments", self.num_segments), ("size", self.size):
             require(isinstance(count, int) and count >= 1, name, count, "a positive integer")
         require(0 < self.crop_scale <= 1, "crop_scale", self.crop_scale, "in (0, 1]")
-        require(len(self.mean) == 3, "mean", self.mean, "three numbers")
-        require(len(self.std) == 3 and min(self.std) > 0, "std", self.std, "three positive numbers")
+        require(len(self.mean) == len(self.std) > 0, "mean", self.mean, "as long as std")
+        require(min(self.std) > 0, "std", self.std, "positive")
+        require(self.sampling in get_args(Sampling), "sampling", self.sampling, "uniform or dense")
+        averages = get_args(Average)
+        require(self.average in averages, "average", self.average, " or ".join(averages))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,8 @@ class ModelInfo:
     def __post_init__(self) -> None:
         named = isinstance(self.classes, list) and {type(name) for name in self.classes} == {str}
         require(named, "classes", self.classes, "a list of names")
+        seconds = self.clip_seconds
+        require(seconds is None or 0 < seconds < math.inf, "clip_seconds", seconds, "positive")
 
 
 def save_model(path: Path, model: nn.Module, info: ModelInfo) -> None:
@@ -117,4 +130,8 @@ def _build(path: Path, info: ModelInfo) -> TSM:
         raise TSMError(f"cannot build the network that {path} describes: {error}") from None
     if model.classifier.out_features != len(info.classes):
         raise TSMError(f"the metadata of {path} is damaged: the classes do not match the network")
+    steps = info.preprocessing
+    if len(steps.mean) != model.in_channels:
+        raise TSMError(f"the metadata of {path} is damaged: the mean does not match the network")
+    model.mean, model.std = tuple(steps.mean), tuple(steps.std)
     return model

@@ -7,7 +7,7 @@ from typing import Any
 
 import huggingface_hub
 import timm
-from torch import nn
+from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, TSMError
 from tsm.ops import Im2ColConv2d
@@ -16,13 +16,19 @@ _WEIGHTS_FILE = "model.safetensors"
 _HUB_TIMEOUT_SECONDS = 5
 
 
-def create_backbone(name: str, pretrained: bool | str | os.PathLike[str]) -> Any:
+def create_backbone(
+    name: str, pretrained: bool | str | os.PathLike[str], in_channels: int, leaky_relu: bool
+) -> Any:
     """`pretrained` is True for the weights that timm has under the name, or a file of weights."""
     config = _pretrained_config(name)
     # timm would zero each residual branch, and the shift with it: a short run never recovers.
     is_resnet = name.partition(".")[0] in timm.list_models(module="resnet")
     options: dict[str, Any] = {"zero_init_last": False} if is_resnet else {}
-    backbone = timm.create_model(name, num_classes=0, **options)
+    if leaky_relu:
+        if not is_resnet:
+            raise ArgumentError("leaky_relu needs a ResNet or ResNeXt backbone")
+        options["act_layer"] = nn.LeakyReLU
+    backbone = timm.create_model(name, num_classes=0, in_chans=in_channels, **options)
     if not pretrained:
         return backbone
 
@@ -32,12 +38,21 @@ def create_backbone(name: str, pretrained: bool | str | os.PathLike[str]) -> Any
     try:
         # timm's own loading would pass over missing weights, once the classifier is gone.
         weights = timm.models.load_state_dict(str(file), weights_only=True)
+        stem = f"{config.first_conv}.weight"
+        weights[stem] = adapt_stem(weights[stem], in_channels)
         classifier = f"{config.classifier}."
         backbone.load_state_dict({k: v for k, v in weights.items() if not k.startswith(classifier)})
     except Exception as error:  # each file format fails in ways of its own
         reason = textwrap.shorten(str(error), 200)
         raise ArgumentError(f"{file} does not hold weights for {name}: {reason}") from error
     return backbone
+
+
+def adapt_stem(weight: Tensor, in_channels: int) -> Tensor:
+    """For another kind of input, each channel gets the mean filter, unscaled, as in the paper."""
+    if weight.shape[1] == in_channels:
+        return weight
+    return weight.mean(dim=1, keepdim=True).expand(-1, in_channels, -1, -1)
 
 
 def use_im2col_stem(backbone: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,22 +11,31 @@ from tsm.errors import ArgumentError
 from tsm.models.backbone import create_backbone, use_im2col_stem
 from tsm.models.fused import describe_path, frame_features
 from tsm.models.heads import create_heads
-from tsm.models.shift import add_shift, residual_blocks
+from tsm.models.shift import add_shift, residual_blocks, select_blocks
+from tsm.models.temporal import Affinity, add_non_local, add_temporal_pool
 from tsm.ops._checks import check_int, check_tensor
 from tsm.ops._temporal_shift import STEPS, Direction
 
+FLOW_MEAN, FLOW_STD = 0.5, 0.226
+
 
 class TSM(nn.Module):
-    """Classifies normalised clips: `[B, num_segments, 3, H, W]` to logits `[B, num_classes]`.
+    """Classifies normalised clips: `[B, num_segments, C, H, W]` to logits `[B, num_classes]`.
 
     Args:
         num_classes: The number of logits.
-        backbone: The timm name of a ResNet, ResNeXt or MobileNetV2/V3.
+        backbone: The timm name of a ResNet, ResNet-D, ResNeXt or MobileNetV2/V3.
         num_segments: Frames in a clip.
         pretrained: True downloads timm's ImageNet weights; a path reads them from that file.
         shift: The direction of the temporal shift, or `none`.
         shift_ratio: The share of the channels in each moving group.
-        shift_blocks: The names of the backbone's blocks that shift. By default, all residual ones.
+        shift_blocks: The stages and blocks that shift, such as `["layer3", "layer4.0"]`, or
+            `"alternate"` for every other block of each stage. By default, all residual blocks.
+        non_local: The blocks that a non-local block follows; True for the paper's choice.
+        non_local_affinity: How a non-local block compares two positions.
+        temporal_pool: Halve the number of frames before a ResNet's second stage.
+        in_channels: C; 10 for the paper's stacks of five optical-flow fields.
+        leaky_relu: Replace a ResNet's ReLUs with leaky ones, as PP-TSM does.
         dropout: The share of the features dropped before the classifier, in training.
         heads: Any of `context`, `adaptive` and `attention`, run in that list's order on the
             frames' features before they are averaged.
@@ -45,6 +54,11 @@ class TSM(nn.Module):
         shift: Direction | Literal["none"] = "past_first",
         shift_ratio: float = 0.125,
         shift_blocks: Sequence[str] | None = None,
+        non_local: bool | Sequence[str] = False,
+        non_local_affinity: Affinity = "embedded_gaussian",
+        temporal_pool: bool = False,
+        in_channels: int = 3,
+        leaky_relu: bool = False,
         dropout: float = 0.0,
         heads: Sequence[str] = (),
         stem: Literal["conv", "im2col"] = "conv",
@@ -53,6 +67,7 @@ class TSM(nn.Module):
         super().__init__()
         check_int("num_classes", num_classes, least=1)
         check_int("num_segments", num_segments, least=1)
+        check_int("in_channels", in_channels, least=1)
         if shift not in (*STEPS, "none"):
             raise ArgumentError(f"shift must be one of {', '.join(STEPS)}, none, got {shift!r}")
         if stem not in ("conv", "im2col"):
@@ -60,30 +75,44 @@ class TSM(nn.Module):
         if not 0 <= dropout < 1:
             raise ArgumentError(f"dropout must be at least 0 and below 1, got {dropout}")
 
-        self.backbone = create_backbone(backbone, pretrained)
+        self.backbone = create_backbone(backbone, pretrained, in_channels, leaky_relu)
         if stem == "im2col":
             use_im2col_stem(self.backbone)
         blocks = list(residual_blocks(self.backbone))
         if shift == "none":
-            shift_blocks = []
+            blocks = []
         else:
-            add_shift(self.backbone, num_segments, shift_ratio, shift, blocks=shift_blocks)
-            shift_blocks = shift_blocks or blocks
+            if shift_blocks is not None:
+                blocks = select_blocks("shift_blocks", shift_blocks, blocks)
+            add_shift(self.backbone, num_segments, shift_ratio, shift, blocks=blocks)
+        if non_local:
+            non_local = add_non_local(self.backbone, non_local, num_segments, non_local_affinity)
+        self._output_frames = num_segments
+        if temporal_pool:
+            self._output_frames = add_temporal_pool(self.backbone, num_segments)
         features = self.backbone.head_hidden_size
-        self.heads = create_heads(heads, features, num_segments)
+        self.heads = create_heads(heads, features, self._output_frames)
         self.dropout = nn.Dropout(dropout)
         self.classifier = nn.Linear(features, num_classes)
 
         self.fused = fused
         self.mean: tuple[float, ...] = tuple(self.backbone.pretrained_cfg["mean"])
         self.std: tuple[float, ...] = tuple(self.backbone.pretrained_cfg["std"])
+        if in_channels != 3:
+            self.mean, self.std = (FLOW_MEAN,) * in_channels, (FLOW_STD,) * in_channels
+        self._frozen = False
         self._architecture: dict[str, Any] = {
             "num_classes": int(num_classes),
             "backbone": backbone,
             "num_segments": int(num_segments),
             "shift": shift,
             "shift_ratio": float(shift_ratio),
-            "shift_blocks": list(shift_blocks),
+            "shift_blocks": blocks,
+            "non_local": non_local or [],
+            "non_local_affinity": non_local_affinity,
+            "temporal_pool": bool(temporal_pool),
+            "in_channels": int(in_channels),
+            "leaky_relu": bool(leaky_relu),
             "dropout": float(dropout),
             "heads": list(heads),
             "stem": stem,
@@ -94,9 +123,25 @@ class TSM(nn.Module):
         return self._architecture["num_segments"]
 
     @property
+    def in_channels(self) -> int:
+        return self._architecture["in_channels"]
+
+    @property
     def architecture(self) -> dict[str, Any]:
         """The arguments that build this network again, as plain data."""
         return {**self._architecture, "num_classes": self.classifier.out_features}
+
+    def freeze_backbone(self) -> Self:
+        """From now on, training changes neither the backbone's weights nor its statistics."""
+        self._frozen = True
+        self.backbone.requires_grad_(False).eval()
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self._frozen:
+            self.backbone.eval()
+        return self
 
     def forward(self, clips: Tensor) -> Tensor:
         return self.classify(frame_features(self.backbone, self.frames_of(clips), self.fused))
@@ -104,17 +149,20 @@ class TSM(nn.Module):
     def frames_of(self, clips: Tensor) -> Tensor:
         """What comes before the backbone: checked clips, as frames `[B * T, C, H, W]`."""
         check_tensor("clips", clips, dims=5)
-        if clips.shape[1:3] != (self.num_segments, 3):
+        if clips.shape[1:3] != (self.num_segments, self.in_channels):
             raise ArgumentError(
-                f"clips must be [B, {self.num_segments}, 3, H, W] for a model with "
-                f"num_segments={self.num_segments}, got shape {tuple(clips.shape)}"
+                f"clips must be [B, {self.num_segments}, {self.in_channels}, H, W] for a model "
+                f"with num_segments={self.num_segments}, got shape {tuple(clips.shape)}"
             )
         return clips.flatten(0, 1)
 
     def classify(self, features: Tensor) -> Tensor:
         """What comes after the backbone: the frames' features `[B * T, D]` to logits."""
-        features = self.heads(features.unflatten(0, (-1, self.num_segments)))
-        return self.classifier(self.dropout(features.mean(dim=1)))
+        return self.classifier(self.dropout(self.embed(features).mean(dim=1)))
+
+    def embed(self, features: Tensor) -> Tensor:
+        """`[B * T, D]` through the heads, as `[B, T, D]`. Temporal pooling has halved this T."""
+        return self.heads(features.unflatten(0, (-1, self._output_frames)))
 
     def describe(self, device: torch.device | str) -> str:
         """One line that says what the network is, and what runs it on a device."""

@@ -1,6 +1,7 @@
 """Puts temporal shifts into an image model."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TypeVar, cast
 
 from timm.models import _efficientnet_blocks as timm_mobilenet
@@ -56,6 +57,23 @@ def residual_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return convs
 
 
+def select_blocks(argument: str, wanted: object, known: list[str]) -> list[str]:
+    """The `known` blocks that `wanted` names, singly or by their stage, in the model's order."""
+    if wanted == "alternate":
+        stages = groupby(known, key=lambda name: name.rpartition(".")[0])
+        return [name for _, stage in stages for name in list(stage)[::2]]
+
+    def under(part: object) -> set[str]:
+        return {name for name in known if f"{name}.".startswith(f"{part}.")}
+
+    if not (isinstance(wanted, list | tuple) and wanted and all(map(under, wanted))):
+        raise ArgumentError(
+            f"{argument} must be 'alternate', or a list of stages or blocks out of "
+            f"{', '.join(known)}, got {wanted!r}"
+        )
+    return sorted(set().union(*map(under, wanted)), key=known.index)
+
+
 def add_shift(
     model: Model,
     num_segments: int,
@@ -70,7 +88,8 @@ def add_shift(
     stay as they are. The model then takes `[N * num_segments, C, H, W]`, clip after clip.
 
     Args:
-        blocks: The names of the blocks to shift, such as `layer1.0`. By default, all of them.
+        blocks: Stages and blocks to shift, such as `["layer3", "layer4.0"]`, or `"alternate"` for
+            every other block of each stage. By default, all of them.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -78,9 +97,7 @@ def add_shift(
         raise ArgumentError("model already has temporal shifts: call add_shift only once")
     convs = residual_blocks(model)
     if blocks is not None:
-        if not blocks or any(name not in convs for name in blocks):
-            raise ArgumentError(f"blocks must be some of {list(convs)}, got {blocks!r}")
-        convs = {name: convs[name] for name in blocks}
+        convs = {name: convs[name] for name in select_blocks("blocks", blocks, list(convs))}
     for name, conv in convs.items():
         if type(conv) is not nn.Conv2d:
             raise ArgumentError(

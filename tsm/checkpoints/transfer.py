@@ -1,0 +1,59 @@
+"""Starts a model for new classes from a trained one."""
+
+import sys
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, cast
+
+from torch import Tensor
+
+from tsm.checkpoints.model_file import load_model
+from tsm.config import require
+from tsm.errors import ArgumentError
+from tsm.models.backbone import adapt_stem
+from tsm.models.network import TSM
+
+
+def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) -> TSM:
+    """The network of a model file or a run folder, ready to be fine-tuned on `classes`.
+
+    The classifier is replaced unless the file knows every one of `classes` by name. `changes` are
+    arguments of `TSM`; they may add heads and non-local blocks, but not drop trained weights.
+    """
+    is_list = not isinstance(classes, str) and 0 < len(classes) == len(set(classes))
+    require(is_list, "classes", classes, "a list of distinct names")
+    loaded, info = load_model(Path(path))
+    source = cast(TSM, loaded)
+    architecture = source.architecture
+    # A model without a shift lists no blocks, and one that gains a shift should get all.
+    architecture["shift_blocks"] = architecture["shift_blocks"] or None
+    allowed = architecture.keys() - {"num_classes", "backbone"} | {"fused"}
+    for name in changes:
+        require(name in allowed, "a change", name, f"one of {', '.join(sorted(allowed))}")
+    architecture.update(changes, num_classes=len(classes))
+    model = TSM(**architecture)
+    if model.in_channels == source.in_channels:
+        model.mean, model.std = source.mean, source.std
+
+    weights = source.state_dict()
+    stem = f"backbone.{source.backbone.pretrained_cfg['first_conv']}.weight"
+    weights[stem] = adapt_stem(weights[stem], model.in_channels)
+    classifier = {name: weights.pop(name) for name in ("classifier.weight", "classifier.bias")}
+    _check_nothing_is_lost(path, weights, model)
+    if set(classes) <= set(info.classes):
+        rows = [info.classes.index(name) for name in classes]
+        weights |= {name: tensor[rows] for name, tensor in classifier.items()}
+        outcome = f"keeping its classifier for {len(classes)} of its {len(info.classes)} classes"
+    else:
+        outcome = f"replacing its classifier of {len(info.classes)} classes with a new one"
+    model.load_state_dict(weights, strict=False)
+    print(f"Starting from {path}, {outcome}.", file=sys.stderr)
+    return model
+
+
+def _check_nothing_is_lost(path: object, weights: dict[str, Tensor], model: TSM) -> None:
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    for name, tensor in weights.items():
+        if shapes.get(name) != tensor.shape:
+            raise ArgumentError(f"the changed network has no place for {name} of {path}")
