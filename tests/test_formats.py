@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import tsm
+from tests.data.numbered_videos import assert_shows
 from tests.toys import ColourModel, colour_frames, toy_config, write_colours
 from tsm.config import load_config
+from tsm.data import VideoDataset, open_video
 from tsm.training.run_folder import read_split
 
 RUN = Path(__file__).parent / "fixtures/run_v1"
@@ -32,11 +34,17 @@ def test_config_version_1():
 
 
 def test_split_version_1():
-    splits = read_split(RUN, Path("data"))
+    splits = read_split(RUN)
     assert len(splits["train"]) == 12
-    assert splits["val"] == {
-        Path("data", name) for name in ["blue/s2.mp4", "green/s2.mp4", "red/s1.mp4"]
-    }
+    assert splits["val"] == {"blue/s2.mp4", "green/s2.mp4", "red/s1.mp4"}
+
+
+def test_prepared_data_version_1():
+    dataset = VideoDataset(RUN.parent / "prepared_v1", "train", num_segments=2, size=16)
+    assert (dataset.classes, dataset.labels) == (["first", "second"], [0, 1])
+    with open_video(dataset.paths[1]) as video:
+        assert (len(video), video.duration) == (4, pytest.approx(0.16))
+        assert_shows(video.read(range(4)), [11, 11, 13, 13])
 
 
 def test_metrics_keep_every_field_of_version_1(tmp_path):

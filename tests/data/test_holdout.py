@@ -1,20 +1,19 @@
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tsm import TSMError
+from tsm.data.catalog import Example
 from tsm.data.holdout import check_groups_apart, hold_out
-from tsm.data.splits import Example
 
 PERSON = r"_s(\d+)_"
 
 
 def recordings(people, classes="abc", takes=2):
     return [
-        Example(Path(label, f"{label}_s{person}_t{take}.mp4"), label)
+        Example(f"{label}/{label}_s{person}_t{take}.mp4", label)
         for label in classes
         for person in range(people)
         for take in range(takes)
@@ -22,7 +21,7 @@ def recordings(people, classes="abc", takes=2):
 
 
 def people(examples):
-    return {path.name.split("_")[1] for path, _ in examples}
+    return {example.name.split("_")[1] for example in examples}
 
 
 @given(st.lists(st.integers(1, 30), min_size=2, max_size=5), st.floats(0.01, 0.99))
@@ -32,7 +31,7 @@ def test_every_class_gives_its_share_and_keeps_a_video(counts, fraction):
     ]
     splits = hold_out(examples, fraction, None, seed=0)
     assert sorted(splits["train"] + splits.get("val", [])) == sorted(examples)
-    held = Counter(label for _, label in splits.get("val", []))
+    held = Counter(example.label for example in splits.get("val", []))
     for label, count in zip("abcde", counts, strict=False):
         assert held[label] == min(count - 1, max(1, round(fraction * count)))
 
@@ -47,6 +46,12 @@ def test_a_person_stays_on_one_side(total, held):
     splits = hold_out(recordings(total), 0.2, PERSON, seed=0)
     assert len(people(splits["val"])) == held
     assert not people(splits["val"]) & people(splits["train"])
+
+
+def test_clips_of_a_recording_stay_on_one_side():
+    clips = [Example(f"{n}.mp4", "ab"[t % 2], t, t + 1) for t in range(6) for n in range(10)]
+    train, val = ({e.name for e in rows} for rows in hold_out(clips, 0.2, None, seed=0).values())
+    assert (len(train), len(val), train & val) == (8, 2, set())
 
 
 def test_a_fraction_of_zero_holds_nothing_out():

@@ -9,10 +9,11 @@ from operator import methodcaller
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.io import write_png
 
 from tests.data.numbered_videos import BROKEN, FIXTURES, MANIFEST, assert_shows, picture
+from tsm.data.prepared_video import Encoding, write_prepared
 from tsm.data.video import is_video, open_video
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 
@@ -25,15 +26,21 @@ each_decoder = pytest.mark.parametrize("decoder", DECODERS)
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frames")
     for number in range(60):
-        image = torch.from_numpy(picture(number, 96, 128)).permute(2, 0, 1)
-        write_png(image, str(folder / f"{number}.png"))
+        Image.fromarray(picture(number, 96, 128)).save(folder / f"{number}.png")
     return folder
 
 
-@pytest.fixture(params=[*DECODERS, "folder"])
-def video(request, folder):
-    if request.param == "folder":
-        return open_video(folder)
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prepared") / "clip.frames"
+    write_prepared(path, open_video(CLIP), Encoding(short_side=256, quality=90, fps=None), [])
+    return path
+
+
+@pytest.fixture(params=[*DECODERS, "folder", "prepared"])
+def video(request):
+    if request.param not in DECODERS:
+        return open_video(request.getfixturevalue(request.param))
     return open_video(CLIP, decoder=request.param)
 
 

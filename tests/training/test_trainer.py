@@ -105,10 +105,10 @@ def test_runs_are_never_overwritten(colours, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["a/1.mp4", "b/1.mp4", "c/1.mp4"], r"a.1\.mp4"),
+        (["a/1.mp4", "b/1.mp4", "c/1.mp4"], r"1\.mp4: the file is empty"),
         (["a/1.mp4", "b/1.mp4"], r"into \[1, 3\].*need \[1, 2\]"),
         (["a/1.mp4"], "at least two"),
-        (["test/a/1.mp4", "test/b/1.mp4"], "none in a train/ folder"),
+        (["test/a/1.mp4", "test/b/1.mp4"], "no labelled ones in a train split"),
         ([], "not a folder"),
     ],
 )

@@ -1,8 +1,16 @@
 """Labelled videos as a PyTorch dataset."""
 
+import math
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
+from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +19,11 @@ from torch.utils.data import Dataset, get_worker_info
 from tsm.config import DataConfig, Decoder, ModelConfig, require
 from tsm.data.augmentation import centre_view, random_view
 from tsm.data.batch import Clip
+from tsm.data.catalog import Catalog
 from tsm.data.sampling import sample_segments
-from tsm.data.splits import Splits, class_names, find_splits, number_labels, select_split
-from tsm.data.video import open_video
-from tsm.errors import TSMError
+from tsm.data.sources import read_catalog
+from tsm.data.video import Video, open_reader
+from tsm.errors import TSMError, VideoError
 
 
 class VideoDataset(Dataset[Clip | TSMError]):
@@ -33,7 +42,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
 
     def __init__(
         self,
-        data: str | PathLike[str] | Splits,
+        data: str | PathLike[str] | Catalog,
         split: str | None = None,
         *,
         augment: bool = False,
@@ -52,11 +61,14 @@ class VideoDataset(Dataset[Clip | TSMError]):
         # Shared, because a persistent worker never sees a later change to its copy of the dataset.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
-        splits = data if isinstance(data, dict) else find_splits(data)
-        examples = select_split(splits, split)
-        self.classes = class_names(splits) if classes is None else list(classes)
-        self.paths = [example.path for example in examples]
-        self.labels = number_labels(examples, self.classes)
+        catalog = data if isinstance(data, Catalog) else read_catalog(data, self._config)
+        examples = catalog.select(split)
+        self.classes = list(catalog.classes if classes is None else classes)
+        self.labels = catalog.number_labels(examples, self.classes)
+        self.paths = _Paths(catalog.root, [catalog.file_of(e.name) for e in examples])
+        self._spans = np.array([[e.start for e in examples], [e.end for e in examples]]).T
+        self._index_folder = Path(tempfile.mkdtemp(prefix="tsm-indexes-"))
+        weakref.finalize(self, _remove_if_owner, self._index_folder, os.getpid())
 
     def set_epoch(self, epoch: int) -> None:
         """Call before iterating over each epoch, or all epochs draw the same clips."""
@@ -68,20 +80,24 @@ class VideoDataset(Dataset[Clip | TSMError]):
 
     def __getitem__(self, index: int) -> Clip | TSMError:
         try:
-            return self._read(range(len(self))[index])
+            return self._clip(range(len(self))[index], int(self._epoch))
         except TSMError as error:
             if get_worker_info() is None:
                 raise
             # DataLoader would bury the message in the worker's traceback; the transform raises it.
             return error
 
-    def _read(self, index: int) -> Clip:
+    def _open(self, index: int) -> Video:
+        return open_reader(self.paths[index], self._config.decoder, self._index_folder)
+
+    def _clip(self, index: int, epoch: int) -> Clip:
         config = self._config
-        rng = (
-            np.random.default_rng([self._seed, int(self._epoch), index]) if self._augment else None
-        )
-        with open_video(self.paths[index], decoder=config.decoder) as video:
-            frames = video.read(sample_segments(len(video), self._num_segments, rng))
+        rng = np.random.default_rng([self._seed, epoch, index]) if self._augment else None
+        with self._open(index) as video:
+            span = video.frames_between(*self._spans[index])
+            frames = video.read(
+                span[i] for i in sample_segments(len(span), self._num_segments, rng)
+            )
         _, height, width, _ = frames.shape
         if rng is None:
             view = centre_view(height, width, fmean(config.crop_scale))
@@ -90,11 +106,33 @@ class VideoDataset(Dataset[Clip | TSMError]):
         return Clip(frames, view, config.size, self.labels[index]).compact()
 
 
+class _Paths(Sequence[Path]):
+    """Paths in one buffer. A worker would copy each object as it counted a reference to it."""
+
+    def __init__(self, root: Path, names: list[str]) -> None:
+        self._root, self._text = root, "".join(names)
+        self._ends = np.cumsum([0, *map(len, names)])
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(at := range(len(self))[index], range):
+            return [self[i] for i in at]
+        return self._root / self._text[self._ends[at] : self._ends[at + 1]]
+
+
+def _remove_if_owner(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:
-    """The median length in seconds of videos spread over the dataset; None if none has a length."""
+    """The median length in seconds of clips spread over the dataset; None if none has a length."""
     durations = []
-    for path in dataset.paths[:: -(-len(dataset) // probes)]:
-        with open_video(path, decoder=dataset._config.decoder) as video:
-            if video.duration:
-                durations.append(video.duration)
+    for index in range(0, len(dataset), -(-len(dataset) // probes)):
+        start, end = dataset._spans[index].tolist()
+        with suppress(VideoError):
+            if (end := end if end < math.inf else dataset._open(index).duration or 0) > start:
+                durations.append(end - start)
     return median(durations) if durations else None

@@ -6,8 +6,8 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from tsm.data.packet_index import PacketIndex, build_index
-from tsm.data.video import Video
+from tsm.data.packet_index import PacketIndex
+from tsm.data.pyav_video import PyAVVideo
 from tsm.data.video_file import display_matrix, open_stream
 from tsm.errors import TSMError, VideoError
 
@@ -15,17 +15,14 @@ FORMATS = {"avi", "matroska", "mov"}
 CODECS = {"h264", "mjpeg", "mpeg4", "vp8", "vp9"}
 
 
-class DecordVideo(Video):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        _import_decord()
-        index = build_index(path)
-        if weakness := _known_weakness(path, index):
-            raise self._refusal(weakness)
-        self._length, self.duration = len(index.frame_packets), index.duration
+class DecordVideo(PyAVVideo):
+    """PyAV indexes the file, and decord serves `read`."""
 
-    def __len__(self) -> int:
-        return self._length
+    def __init__(self, path: Path, index_folder: Path | None = None) -> None:
+        _import_decord()
+        super().__init__(path, index_folder)
+        if weakness := _known_weakness(path, self._index):
+            raise self._refusal(weakness)
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
         decord = _import_decord()

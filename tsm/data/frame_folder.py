@@ -1,13 +1,14 @@
 """A folder of numbered images, read as a video."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from torchvision.io import ImageReadMode, decode_image
 
-from tsm.data.video import Video, image_names
+from tsm.data.images import decode_image, shrunk_pixels
+from tsm.data.video import MAX_PIXELS, Video, image_names
 from tsm.errors import VideoError
 
 NUMBER = re.compile(r"\d+")
@@ -22,12 +23,19 @@ class FrameFolder(Video):
         return len(self._names)
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
-        names = [self._names[index] for index in indices]
-        frames = [_read_image(self.path / name) for name in names]
-        for name, frame in zip(names, frames, strict=True):
-            if frame.shape != frames[0].shape:
-                raise VideoError(f"{self.path}: {names[0]} and {name} differ in size")
-        return torch.stack(frames)
+        return torch.from_numpy(
+            np.stack([frame for _, frame in self.pictures(indices, MAX_PIXELS)])
+        )
+
+    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+        names: dict[tuple[int, int], str] = {}
+        for index in indices:
+            path = self.path / self._names[index]
+            image = decode_image(path, path)
+            names.setdefault(image.size, path.name)
+            if len(names) > 1:
+                raise VideoError(f"{self.path}: {' and '.join(names.values())} differ in size")
+            yield index, shrunk_pixels(image, short_side)
 
 
 def _frame_names(folder: Path) -> list[str]:
@@ -51,14 +59,3 @@ def _frame_names(folder: Path) -> list[str]:
     if not names:
         raise VideoError(f"{folder}: the folder holds no numbered JPEG or PNG images")
     return [names[numbers] for numbers in sorted(names)]
-
-
-def _read_image(path: Path) -> torch.Tensor:
-    try:
-        encoded = torch.from_numpy(np.fromfile(path, dtype=np.uint8))
-        image = decode_image(encoded, ImageReadMode.RGB, apply_exif_orientation=True)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise VideoError(f"{path}: cannot read the image ({error})") from error
-    if image.dtype == torch.uint16:
-        image = (image.int() >> 8).byte()
-    return image.permute(1, 2, 0)

@@ -1,14 +1,13 @@
 """DataLoaders sized for the CPUs that this process may use."""
 
 import math
-import os
-from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, Sampler
 
 from tsm.data.batch import collate
 from tsm.data.dataset import VideoDataset
+from tsm.data.workers import allowed_cpus
 
 MAX_DEFAULT_WORKERS = 16
 
@@ -37,16 +36,3 @@ def make_loader(
         # With the global generator, dropout would depend on how often workers are started.
         generator=torch.Generator(),
     )
-
-
-def allowed_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs left by the affinity mask (SLURM, taskset) and by a container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        try:
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-        except OSError:
-            continue
-        if quota.isdigit():
-            cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus

@@ -15,6 +15,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from tsm.data.bitstream import has_one_frame_a_packet, is_never_shown, is_open_h264_key
+from tsm.data.video import MAX_FRAMES, MAX_HOURS
 from tsm.data.video_file import open_stream, packets_of
 from tsm.errors import VideoError
 
@@ -23,6 +24,7 @@ Clock = Literal["pts", "dts"]
 NO_TIME = np.iinfo(np.int64).min
 PACKET = np.dtype([(field, np.int64) for field in ("pts", "dts", "size", "key", "open", "hidden")])
 KEY = np.dtype([(field, np.int64) for field in ("packet", "frame", "time", "size")])
+HDR_TRANSFERS = (16, 18)  # PQ and HLG
 GIF_TRAILER = b"\x00;"
 MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
 
@@ -31,6 +33,8 @@ MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
 class PacketIndex:
     frame_packets: np.ndarray
     """The packet number of each frame."""
+    times: np.ndarray
+    """The seconds from the first frame to each."""
     keys: np.ndarray
     """A `KEY` for each key packet: its number, the first frame that it gives, its time and size."""
     clock: Clock | None
@@ -42,6 +46,7 @@ class PacketIndex:
     duration: float
     width: int
     height: int
+    is_hdr: bool
 
     def key_before(self, frame: int) -> int:
         # Going by display order sends the leading frames of an open GOP to the key before it.
@@ -50,6 +55,10 @@ class PacketIndex:
 
 def build_index(path: Path) -> PacketIndex:
     with open_stream(path) as (container, stream):
+        # An AVI that was written to a pipe claims a length of years.
+        claimed = 0 if container.format.name == "avi" else (container.duration or 0) / av.time_base
+        if claimed > 3600 * MAX_HOURS or len(stream.index_entries) > MAX_FRAMES:
+            raise _too_long(path)
         packets, last_duration = _scan(path, container, stream)
         if _is_cut(path, container, stream, len(packets)):
             raise VideoError(f"{path}: the file is cut short; copy or download it again")
@@ -84,20 +93,32 @@ def build_index(path: Path) -> PacketIndex:
         keys["size"] = packets["size"][key_packets]
 
         period = 1 / (stream.guessed_rate or Fraction(25))
-        duration = len(frame_packets) * period
         if clock and stream.time_base:
-            span = int(np.ptp(packets[clock][frame_packets]))
-            duration = span * stream.time_base + (last_duration * stream.time_base or period)
+            times = packets[clock][frame_packets]
+            times.sort()
+            times -= times[0]
+            tick, last_period = stream.time_base, last_duration * stream.time_base or period
+        else:
+            times, tick, last_period = np.arange(len(frame_packets)), period, period
         return PacketIndex(
             frame_packets=frame_packets.astype(np.int32),
+            times=times * float(tick),
             keys=keys,
             clock=clock,
             timed=timed,
             strict=strict,
-            duration=float(duration),
+            duration=float(int(times[-1]) * tick + last_period),
             width=codec.width,
             height=codec.height,
+            is_hdr=codec.color_trc in HDR_TRANSFERS,
         )
+
+
+def _too_long(path: Path) -> VideoError:
+    return VideoError(
+        f"{path}: the video is over the limit of {MAX_HOURS} hours or {MAX_FRAMES:,} frames; "
+        "cut it into parts"
+    )
 
 
 def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, int]:
@@ -105,7 +126,9 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[n
     rows = array("q")
     last_pts, last_duration = NO_TIME, 0
     codec = stream.codec_context
-    for packet in packets_of(container, stream):
+    for number, packet in enumerate(packets_of(container, stream)):
+        if number == MAX_FRAMES:
+            raise _too_long(path)
         if packet.is_corrupt:
             raise VideoError(f"{path}: the file is cut short or damaged")
         pts = NO_TIME if packet.pts is None else packet.pts

@@ -11,8 +11,9 @@ import torch
 from av.video.reformatter import VideoReformatter
 
 from tsm.data.bitstream import can_skip_non_reference_frames
-from tsm.data.packet_index import PacketIndex, build_index, decode
-from tsm.data.video import Video
+from tsm.data.index_cache import cached_index
+from tsm.data.packet_index import PacketIndex, decode
+from tsm.data.video import MAX_PIXELS, Video, shrunk_size
 from tsm.data.video_file import display_matrix, open_stream, packets_of
 from tsm.errors import VideoError
 
@@ -21,25 +22,34 @@ REORDER_DELAY = 4
 
 
 class PyAVVideo(Video):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, index_folder: Path | None = None) -> None:
         super().__init__(path)
-        self._index = build_index(path)
-        self.duration = self._index.duration
+        index = self._index = cached_index(path, index_folder)
+        self.duration, self.times, self.is_hdr = index.duration, index.times, index.is_hdr
 
     def __len__(self) -> int:
         return len(self._index.frame_packets)
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
+        pictures = dict(self.pictures(indices, MAX_PIXELS))
+        return torch.from_numpy(np.stack([pictures[number] for number in indices]))
+
+    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
         index, reformatter = self._index, VideoReformatter()
-        pictures = {}
+        size = shrunk_size(index.width, index.height, short_side)
+        method = "BILINEAR" if size == (index.width, index.height) else "BICUBIC"
+        shapes = set()
         with closing(_Cursor(self.path, index)) as cursor:
             for key, run in _runs(index, indices):
                 for number, frame in cursor.frames(key, run):
-                    rgb = reformatter.reformat(frame, index.width, index.height, "rgb24", threads=1)
-                    pictures[number] = _upright(rgb.to_ndarray(), frame)
-        if len({picture.shape for picture in pictures.values()}) > 1:
-            raise VideoError(f"{self.path}: the video turns midway; encode it again")
-        return torch.from_numpy(np.stack([pictures[number] for number in indices]))
+                    rgb = reformatter.reformat(
+                        frame, *size, "rgb24", interpolation=method, threads=1
+                    )
+                    picture = _upright(rgb.to_ndarray(), frame)
+                    shapes.add(picture.shape)
+                    if len(shapes) > 1:
+                        raise VideoError(f"{self.path}: the video turns midway; encode it again")
+                    yield number, picture
 
 
 def _runs(index: PacketIndex, numbers: list[int]) -> list[tuple[int, list[int]]]:

@@ -1,5 +1,6 @@
-"""Random access to the frames of a video file or of a folder of images."""
+"""Random access to the frames of a video file, a folder of images or a prepared file."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -13,11 +14,19 @@ import torch
 from tsm.config import Decoder
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 
+PREPARED_SUFFIX = ".frames"
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".gif", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv"}
     | {".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
+    | {PREPARED_SUFFIX}
 )
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
+
+MAX_PIXELS = 2**27  # a little over 16K, 15360 x 8640
+MAX_FRAMES = 20_000_000
+MAX_HOURS = 100
+# Annotation tools round times to milliseconds.
+TIME_TOLERANCE = 1e-3
 
 
 class Video(ABC):
@@ -28,6 +37,9 @@ class Video(ABC):
 
     duration: float | None = None
     """In seconds; None for a folder of frames."""
+    times: np.ndarray | None = None
+    """When each frame appears, in seconds after the first; None for a folder of frames."""
+    is_hdr = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,6 +51,24 @@ class Video(ABC):
     @abstractmethod
     def _decode(self, indices: list[int]) -> torch.Tensor:
         """As `read`, for at least one index, all of them valid, distinct and ascending."""
+
+    @abstractmethod
+    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of the ascending `indices` with its frame, shrunk to at most `short_side`."""
+
+    def frames_between(self, start: float, end: float) -> range:
+        """The frames that appear from `start` until `end` seconds, or else the one then shown."""
+        if (start, end) == (0, math.inf):
+            return range(len(self))
+        if self.times is None or self.duration is None:
+            raise VideoError(f"{self.path}: a folder of frames has no times to cut a clip by")
+        if start >= self.duration:
+            raise VideoError(
+                f"{self.path}: a clip starts at {start:g} s, "
+                f"but the video ends at {self.duration:g} s"
+            )
+        first, stop = np.searchsorted(self.times, np.array([start, end]) - TIME_TOLERANCE).tolist()
+        return range(first, stop) or range(max(first, 1) - 1, max(first, 1))
 
     def read(self, indices: Iterable[int] | np.ndarray | torch.Tensor) -> torch.Tensor:
         """Return the frames at `indices`, in that order, as upright uint8 RGB [N, H, W, 3]."""
@@ -77,25 +107,55 @@ class Video(ABC):
 
 
 def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Video:
-    """Open a local video file with `decoder`, or a folder of numbered JPEG or PNG frames."""
+    """Open a local video file with `decoder`, a folder of numbered frames, or a prepared file."""
     if decoder not in ("pyav", "decord"):
         raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
-    path = Path(path).absolute()
+    return open_reader(Path(path), decoder)
+
+
+def open_reader(path: Path, decoder: Decoder, index_folder: Path | None = None) -> Video:
+    """Indexes that are slow to build are kept in `index_folder`, for any process to find."""
+    path = path.absolute()
     # Each reader imports a slow library of its own, so only the one in use is loaded.
     try:
         if path.is_dir():
             from tsm.data.frame_folder import FrameFolder
 
             return FrameFolder(path)
+        if path.suffix == PREPARED_SUFFIX:
+            from tsm.data.prepared_video import PreparedVideo
+
+            return PreparedVideo(path)
         if decoder == "decord":
             from tsm.data.decord_video import DecordVideo
 
-            return DecordVideo(path)
+            return DecordVideo(path, index_folder)
         from tsm.data.pyav_video import PyAVVideo
 
-        return PyAVVideo(path)
+        return PyAVVideo(path, index_folder)
     except OSError as error:
         raise VideoError(f"{path}: {error.strerror}") from error
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        problem = "not a regular file" if path.exists() else "no such file or folder"
+        raise VideoError(f"{path}: {problem}")
+    if path.stat().st_size == 0:
+        raise VideoError(f"{path}: the file is empty")
+
+
+def check_frame_size(path: Path, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise VideoError(
+            f"{path}: {width} x {height} is over the limit of {MAX_PIXELS:,} pixels a frame; "
+            "scale it down"
+        )
+
+
+def shrunk_size(width: int, height: int, short_side: int) -> tuple[int, int]:
+    scale = min(1, short_side / min(width, height))
+    return round(width * scale), round(height * scale)
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
@@ -103,7 +163,11 @@ def is_video(path: str | os.PathLike[str]) -> bool:
     path = Path(path)
     if path.name.startswith("."):
         return False
-    return any(image_names(path)) if path.is_dir() else path.suffix.lower() in VIDEO_SUFFIXES
+    return any(image_names(path)) if path.is_dir() else has_video_suffix(path.name)
+
+
+def has_video_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in VIDEO_SUFFIXES
 
 
 def image_names(folder: Path) -> Iterator[str]:

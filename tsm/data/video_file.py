@@ -10,6 +10,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from tsm.data.video import MAX_PIXELS, check_frame_size, require_file
 from tsm.errors import VideoError
 
 # FFmpeg picks a format by content, and playlists and the like would make it open other files and
@@ -25,11 +26,7 @@ def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputConta
 
     A `strict` decoder raises on damage, where another would paint over it and report nothing.
     """
-    if not path.is_file():
-        problem = "not a regular file" if path.exists() else "no such file or folder"
-        raise VideoError(f"{path}: {problem}")
-    if path.stat().st_size == 0:
-        raise VideoError(f"{path}: the file is empty")
+    require_file(path)
     try:
         container = av.open(
             f"file:{path}",
@@ -45,9 +42,14 @@ def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputConta
     try:
         with container:
             stream = _picture_stream(path, container)
+            codec = stream.codec_context
+            check_frame_size(path, codec.width, codec.height)
             # Loader workers already fill the cores.
-            stream.codec_context.thread_count = 1
-            stream.codec_context.options = {"err_detect": "explode"} if strict else {}
+            codec.thread_count = 1
+            # The size may change midway. FFmpeg counts a row's padding too, hence the slack.
+            codec.options = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}
+            if strict:
+                codec.options["err_detect"] = "explode"
             yield container, stream
     except av.FFmpegError as error:
         raise VideoError(f"{path}: the video is damaged ({error.strerror})") from error

@@ -1,5 +1,6 @@
 """Scores a model on labelled videos."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,9 +9,10 @@ from torch.utils.data import DataLoader
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.config import DataConfig, Precision
 from tsm.data.batch import BatchTransform
+from tsm.data.catalog import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.dataset import VideoDataset
 from tsm.data.loader import make_loader
-from tsm.data.splits import UNSPLIT, Splits, find_splits
+from tsm.data.sources import read_catalog
 from tsm.device import choose_device, place
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine
@@ -33,17 +35,19 @@ def evaluate(
     device = choose_device(device_name)
     model, info = load_model(path)
     place(model, device)
-    splits = find_splits(data)
-    if len(splits) == 1:
-        splits = _apply_recorded_split(splits, path if path.is_dir() else path.parent, data, split)
+    catalog = read_catalog(data, config)
+    if len(catalog.labelled_splits()) == 1:
+        run = path if path.is_dir() else path.parent
+        catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split))
+    splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
-    loader = evaluation_loader(splits, split, info, config, device, BATCH_SIZE)
+    loader = evaluation_loader(catalog, split, info, config, device, BATCH_SIZE)
     transform = BatchTransform(device, mean=info.preprocessing.mean, std=info.preprocessing.std)
     return split, score(Engine(model, precision), loader, transform)
 
 
 def evaluation_loader(
-    splits: Splits,
+    catalog: Catalog,
     split: str,
     info: ModelInfo,
     config: DataConfig,
@@ -52,7 +56,7 @@ def evaluation_loader(
 ) -> DataLoader:
     steps = info.preprocessing
     dataset = VideoDataset(
-        splits,
+        catalog,
         split,
         classes=info.classes,
         num_segments=steps.num_segments,
@@ -74,21 +78,18 @@ def score(engine: Engine, loader: DataLoader, transform: BatchTransform) -> Scor
     return summarize(torch.cat(ranks).cpu(), torch.cat(truths).cpu())
 
 
-def _apply_recorded_split(splits: Splits, run: Path, data: Path, split: str | None) -> Splits:
+def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:
     """Finds again the videos that a run held out, or warns that its training videos are scored."""
-    (examples,) = splits.values()
-    recorded = read_split(run, data)
-    present = {example.path for example in examples}
+    (examples,) = catalog.labelled_splits().values()
+    recorded, present = read_split(run), set(catalog.names())
     trained = len(present & recorded.get("train", set()))
     if not trained:
-        return splits
+        return catalog.splits
     if split in recorded and (missing := recorded[split] - present):
-        raise TSMError(f"{min(missing)} is missing from the {split} split that {run} recorded")
+        path = catalog.path_of(min(missing))
+        raise TSMError(f"{path} is missing from the {split} split that {run} recorded")
     if split in (None, UNSPLIT):
         remedy = "; --split val leaves them out" if "val" in recorded else ""
         say(f"The model was trained on {trained} of these videos{remedy}.")
-        return splits
-    return {
-        name: [example for example in examples if example.path in paths]
-        for name, paths in recorded.items()
-    }
+        return catalog.splits
+    return ordered({s: [e for e in examples if e.name in names] for s, names in recorded.items()})

@@ -10,7 +10,7 @@ from typing import Any
 from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import MODEL_FILE
 from tsm.config import Config
-from tsm.data.splits import Splits
+from tsm.data.catalog import Splits
 from tsm.errors import TSMError
 
 CONFIG_FILE = "config.yaml"
@@ -58,16 +58,13 @@ def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
     _write_json(folder / METRICS_FILE, {"version": METRICS_VERSION, **metrics})
 
 
-def write_split(folder: Path, data: Path, splits: Splits) -> None:
-    names = {
-        split: [path.relative_to(data).as_posix() for path, _ in examples]
-        for split, examples in splits.items()
-    }
+def write_split(folder: Path, splits: Splits) -> None:
+    names = {split: list(dict.fromkeys(e.name for e in rows)) for split, rows in splits.items()}
     _write_json(folder / SPLIT_FILE, {"version": SPLIT_VERSION, "splits": names})
 
 
-def read_split(folder: Path, data: Path) -> dict[str, set[Path]]:
-    """Where the videos of each split that the run made for itself would lie under `data`."""
+def read_split(folder: Path) -> dict[str, set[str]]:
+    """The names of the videos in each split that the run made for itself."""
     file = folder / SPLIT_FILE
     if not file.exists():
         return {}
@@ -75,7 +72,7 @@ def read_split(folder: Path, data: Path) -> dict[str, set[Path]]:
         record = json.loads(file.read_bytes())
         if record["version"] > SPLIT_VERSION:
             raise TSMError(f"{file} has format version {record['version']}. Upgrade tsm.")
-        return {split: {data / name for name in names} for split, names in record["splits"].items()}
+        return {split: set(names) for split, names in record["splits"].items()}
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise TSMError(f"{file} is damaged: {error!r}") from None
 

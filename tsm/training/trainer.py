@@ -1,6 +1,6 @@
 """Takes a folder of videos to a run folder."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -11,9 +11,10 @@ from torch import nn
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
 from tsm.config import Config, ConfigSource, load_config
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
+from tsm.data.catalog import UNSPLIT, Catalog
 from tsm.data.dataset import VideoDataset, typical_duration
 from tsm.data.holdout import check_groups_apart, hold_out
-from tsm.data.splits import UNSPLIT, Splits, class_names, find_splits
+from tsm.data.sources import read_catalog
 from tsm.device import choose_device, choose_dtype, place
 from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine, infer
@@ -45,8 +46,8 @@ def train(
     device = choose_device(config.device)
     out = run_folder.unused_folder(data.resolve().name) if out is None else Path(out)
     with run_folder.new_run(out, config):
-        splits = _choose_splits(data, config, out)
-        classes = class_names(splits)
+        catalog = choose_splits(data, config, out)
+        classes = catalog.classes
         torch.manual_seed(config.train.seed)
         if model is None:
             model = TSM(len(classes), **asdict(config.model))
@@ -54,7 +55,7 @@ def train(
         steps = _preprocessing(model, config)
         _check_output(model, steps, len(classes), device)
         dataset = VideoDataset(
-            splits,
+            catalog,
             "train",
             augment=True,
             num_segments=steps.num_segments,
@@ -73,15 +74,15 @@ def train(
         )
         loaders = {
             name: evaluation_loader(
-                splits, name, info, config.data, device, config.train.batch_size
+                catalog, name, info, config.data, device, config.train.batch_size
             )
-            for name in splits.keys() - {"train"}
+            for name in catalog.splits.keys() - {"train"}
         }
         transform = BatchTransform(device, mean=steps.mean, std=steps.std)
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
 
-        _announce(model, splits, config, device)
+        _announce(model, catalog, config, device)
         metrics = fit(model, info, dataset, loaders.pop("val", None), transform, config, out)
         load_model(out, model)
         say(f"Saved epoch {metrics['saved_epoch']} as {out / MODEL_FILE}")
@@ -94,19 +95,23 @@ def train(
     return out
 
 
-def _choose_splits(data: Path, config: Config, out: Path) -> Splits:
-    splits = find_splits(data)
-    if not splits.keys() & {"train", UNSPLIT}:
-        raise TSMError(f"{data} has {' and '.join(splits)} videos, but none in a train/ folder")
-    if len(classes := class_names(splits)) < 2:
-        raise TSMError(f"{data} has one class, {classes[0]!r}; training needs at least two")
+def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
+    catalog = read_catalog(data, config.data)
+    if not (splits := catalog.labelled_splits()).keys() & {"train", UNSPLIT}:
+        present = " and ".join(catalog.splits)
+        raise TSMError(f"{data} has {present} videos, but no labelled ones in a train split")
+    if len(catalog.classes) < 2:
+        raise TSMError(
+            f"{data} has one class, {catalog.classes[0]!r}; training needs at least two. "
+            "If a file lists the labels, give that file as DATA."
+        )
     if len(splits) == 1:
         (examples,) = splits.values()
         splits = hold_out(examples, config.data.val_fraction, config.data.group, config.train.seed)
-        run_folder.write_split(out, data, splits)
+        run_folder.write_split(out, splits)
     elif config.data.group:
         check_groups_apart(splits, config.data.group)
-    return splits
+    return replace(catalog, splits=splits)
 
 
 def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:
@@ -131,10 +136,11 @@ def _check_output(
         )
 
 
-def _announce(model: nn.Module, splits: Splits, config: Config, device: torch.device) -> None:
+def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.device) -> None:
+    splits = catalog.splits
     counts = ", ".join(f"{len(examples)} {name}" for name, examples in splits.items())
     dtype = str(choose_dtype(config.train.precision, device)).removeprefix("torch.")
-    say(f"{len(class_names(splits))} classes; videos: {counts}; {dtype} on {device}")
+    say(f"{len(catalog.classes)} classes; videos: {counts}; {dtype} on {device}")
     if isinstance(model, TSM):
         say(model.describe(device))
     if "val" not in splits:

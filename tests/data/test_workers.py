@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tsm.data.loader import allowed_cpus
+from tsm.data.workers import allowed_cpus
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from tsm import TSMError
-from tsm.data.splits import find_splits
+from tsm.data.sources import read_catalog
 
 
 @pytest.fixture
@@ -10,10 +10,8 @@ def find(tmp_path):
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).touch()
-        return {
-            split: [(path.relative_to(tmp_path).as_posix(), label) for path, label in examples]
-            for split, examples in find_splits(tmp_path).items()
-        }
+        splits = read_catalog(tmp_path).splits
+        return {split: [example[:2] for example in rows] for split, rows in splits.items()}
 
     return find
 

@@ -1,0 +1,84 @@
+"""Finds the labelled videos in a folder of class folders."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Example, labels_to_learn, ordered
+from tsm.data.video import has_video_suffix, is_video
+from tsm.errors import TSMError
+
+log = logging.getLogger(__name__)
+
+LAYOUT = "expected CLASS/VIDEO, or the same under train/, val/ and test/"
+
+Entry = os.DirEntry[str]
+
+
+def read_class_folders(root: Path) -> Catalog:
+    """Without split folders there is one split, "all"."""
+    entries = visible_entries(root)
+    folders: dict[str, Entry] = {}
+    for entry in filter(_is_split_folder, entries):
+        split = SPLIT_NAMES[entry.name.lower()]
+        if folders.setdefault(split, entry) != entry:
+            twins = f"{folders[split].path} and {entry.path}"
+            raise TSMError(f"{twins} are both the {split} split; keep one")
+    if folders:
+        _warn_of_strays(root, [entry for entry in entries if entry not in folders.values()])
+    prefixes = {split: f"{entry.name}/" for split, entry in folders.items()} or {UNSPLIT: ""}
+    splits = ordered({split: _examples(root, prefix) for split, prefix in prefixes.items()})
+    if (classes := labels_to_learn(splits)) <= SPLIT_NAMES.keys():
+        raise TSMError(
+            f"{root} has no videos in class folders; {LAYOUT}. "
+            "If a file lists the labels, give that file as DATA."
+        )
+    return Catalog(root, sorted(classes), splits)
+
+
+def visible_entries(folder: Path | Entry) -> list[Entry]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    except OSError as error:
+        raise TSMError(f"cannot list {os.fspath(folder)}: {error.strerror}") from None
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def _is_split_folder(entry: Entry) -> bool:
+    # "train" can be a class too, but a class holds videos where a split holds folders of them.
+    return (
+        entry.name.lower() in SPLIT_NAMES
+        and entry.is_dir()
+        and any(child.is_dir() and not is_video(child) for child in visible_entries(entry))
+    )
+
+
+def _examples(root: Path, prefix: str) -> list[Example]:
+    examples, entries = [], visible_entries(root / prefix)
+    _warn_of_strays(root / prefix, [entry for entry in entries if not entry.is_dir()])
+    for folder in filter(os.DirEntry.is_dir, entries):
+        # macOS and Linux may spell one accented name with different code points.
+        label = unicodedata.normalize("NFC", folder.name)
+        names = _videos(visible_entries(folder), f"{prefix}{folder.name}/")
+        if not (found := [Example(name, label) for name in names]):
+            log.warning("Ignoring %s: it holds no videos.", folder.path)
+        examples += found
+    return examples
+
+
+def _videos(entries: list[Entry], prefix: str) -> Iterator[str]:
+    for entry in entries:
+        if is_video(entry) if entry.is_dir() else has_video_suffix(entry.name):
+            yield prefix + entry.name
+        elif entry.is_dir():
+            yield from _videos(visible_entries(entry), f"{prefix}{entry.name}/")
+
+
+def _warn_of_strays(folder: Path, entries: list[Entry]) -> None:
+    if strays := list(_videos(entries, "")):
+        log.warning(
+            "Ignoring %d video(s), such as %s: %s.", len(strays), folder / strays[0], LAYOUT
+        )

@@ -1,0 +1,39 @@
+"""JPEG and PNG frames, through Pillow."""
+
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tsm.data.video import MAX_PIXELS, check_frame_size, shrunk_size
+from tsm.errors import VideoError
+
+
+def decode_image(source: Path | BytesIO, path: Path) -> Image.Image:
+    """The upright 8-bit RGB image in `source`. Errors name `path`."""
+    try:
+        with Image.open(source, formats=("JPEG", "PNG")) as image:
+            check_frame_size(path, *image.size)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+    except Image.DecompressionBombError:
+        raise VideoError(
+            f"{path}: the image is over the limit of {MAX_PIXELS:,} pixels a frame; scale it down"
+        ) from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise VideoError(f"{path}: cannot read the image ({error})") from error
+    if image.mode == "I;16":  # which Pillow would clip, not scale
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def shrunk_pixels(image: Image.Image, short_side: int) -> np.ndarray:
+    size = shrunk_size(*image.size, short_side)
+    return np.asarray(image if size == image.size else image.resize(size, Image.Resampling.BICUBIC))
+
+
+def encode_jpeg(picture: np.ndarray, quality: int) -> bytes:
+    jpeg = BytesIO()
+    Image.fromarray(picture).save(jpeg, "JPEG", quality=quality)
+    return jpeg.getvalue()

@@ -1,0 +1,42 @@
+"""The file that lists a prepared folder's classes and splits."""
+
+import json
+import math
+from pathlib import Path
+
+from tsm.data.atomic import replacing
+from tsm.data.catalog import Catalog, Example, ordered
+from tsm.errors import TSMError
+
+MANIFEST = "prepared.json"
+VERSION = 1
+
+
+def write_manifest(folder: Path, catalog: Catalog, *, complete: bool) -> None:
+    splits = {
+        split: [[*e[:3], e.end if e.end < math.inf else None] for e in examples]
+        for split, examples in catalog.splits.items()
+    }
+    record = {"version": VERSION, "complete": complete, "classes": catalog.classes}
+    with replacing(folder / MANIFEST) as file:
+        file.write(f"{json.dumps(record | {'splits': splits})}\n".encode())
+
+
+def read_manifest(folder: Path, *, unfinished: bool = False) -> Catalog:
+    file = folder / MANIFEST
+    try:
+        record = json.loads(file.read_bytes())
+        if record["version"] > VERSION:
+            raise TSMError(f"{file} has format version {record['version']}. Upgrade tsm.")
+        if not (record["complete"] or unfinished):
+            raise TSMError(f"{folder} is only partly prepared; run `tsm prepare` again to continue")
+        splits = {
+            split: [
+                Example(str(name), label, float(start), math.inf if end is None else float(end))
+                for name, label, start, end in rows
+            ]
+            for split, rows in record["splits"].items()
+        }
+        return Catalog(folder, list(map(str, record["classes"])), ordered(splits), prepared=True)
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+        raise TSMError(f"{file} is damaged: {error!r}") from None

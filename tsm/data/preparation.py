@@ -1,0 +1,102 @@
+"""Decodes a dataset once, into files that are cheap to sample."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from tsm.data.atomic import PARTIAL_FILES
+from tsm.data.catalog import Catalog, prepared_name
+from tsm.data.manifest import MANIFEST, read_manifest, write_manifest
+from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
+from tsm.data.video import image_names, open_video
+from tsm.data.workers import map_unordered
+from tsm.errors import TSMError, VideoError
+
+PROBED_VIDEOS = 16
+PROBED_FRAMES = 3
+
+
+class Preparation:
+    """Finds what `out` lacks of `catalog`, which `run` then writes."""
+
+    def __init__(
+        self, catalog: Catalog, out: Path, encoding: Encoding, workers: int | None
+    ) -> None:
+        _check_destination(out)
+        self._catalog, self._out, self._encoding, self._workers = catalog, out, encoding, workers
+        names = catalog.names()
+        sizes = dict(map_unordered(self._stale_bytes, names, workers, chunk=256))
+        self.pending = {name: size for name in names if (size := sizes[name]) is not None}
+        """The videos to write, and the bytes of their sources."""
+        self.up_to_date = len(names) - len(self.pending)
+
+    def estimate_bytes(self) -> int:
+        """Scales the sources' size by what some frames of some videos come to."""
+        names = [name for name, size in self.pending.items() if size]
+        probes = names[:: -(-len(names) // PROBED_VIDEOS) or 1]
+        sizes = {n: size for n, size in map_unordered(self._probe, probes, self._workers) if size}
+        probed = sum(self.pending[name] for name in sizes)
+        return round(sum(sizes.values()) * sum(self.pending.values()) / max(probed, 1))
+
+    def run(self) -> Iterator[VideoError | None]:
+        """Yields once for each pending video: None, or why it could not be read."""
+        write_manifest(self._out, self._catalog, complete=False)
+        for leftover in self._out.rglob(PARTIAL_FILES):
+            leftover.unlink(missing_ok=True)
+        # The largest first, so that no core is left alone with one at the end.
+        names = sorted(self.pending, key=self.pending.__getitem__, reverse=True)
+        for _, error in map_unordered(self._write, names, self._workers):
+            yield error
+        write_manifest(self._out, self._catalog, complete=True)
+
+    def _stale_bytes(self, name: str) -> int | None:
+        stamp = _stamp(self._catalog.path_of(name))
+        with suppress(OSError, VideoError):
+            encoding, source = PreparedVideo(self._out / prepared_name(name)).made_from
+            if encoding == asdict(self._encoding) and source == stamp:
+                return None
+        return stamp[0] if stamp else 0
+
+    def _probe(self, name: str) -> float:
+        try:
+            with open_video(self._catalog.path_of(name)) as video:
+                stored = np.unique(self._encoding.stand_ins(video))
+                some = stored[np.linspace(0, len(stored) - 1, PROBED_FRAMES).astype(int)]
+                sizes = [len(jpeg) for _, jpeg in self._encoding.jpegs(video, some)]
+                return sum(sizes) / len(sizes) * len(stored)
+        except VideoError:
+            return 0
+
+    def _write(self, name: str) -> VideoError | None:
+        source, target = self._catalog.path_of(name), self._out / prepared_name(name)
+        stamp = _stamp(source)
+        try:
+            with open_video(source) as video:
+                write_prepared(target, video, self._encoding, stamp)
+        except VideoError as error:
+            # An outdated copy must not pass for the video. That of a vanished one is all there is.
+            if stamp:
+                target.unlink(missing_ok=True)
+            return error
+        return None
+
+
+def _check_destination(out: Path) -> None:
+    if (out / MANIFEST).exists():
+        read_manifest(out, unfinished=True)
+    elif out.exists() and not (out.is_dir() and all(e.name[0] == "." for e in out.iterdir())):
+        raise TSMError(f"{out} exists and is neither empty nor prepared data; choose another OUT")
+
+
+def _stamp(source: Path) -> list[int]:
+    """The bytes of a video and the time of its last change; nothing if it is missing."""
+    try:
+        frames = list(image_names(source)) if source.is_dir() else []
+        own, *others = map(os.stat, [source, *(source / name for name in frames)])
+    except (OSError, ValueError):
+        return []
+    return [sum(s.st_size for s in others or [own]), max(s.st_mtime_ns for s in [own, *others])]

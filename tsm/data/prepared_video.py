@@ -1,0 +1,133 @@
+"""A prepared file: JPEG frames end to end, a table of them, a JSON header and a footer."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tsm.config import require
+from tsm.data.atomic import replacing
+from tsm.data.images import decode_image, encode_jpeg, shrunk_pixels
+from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video, require_file
+from tsm.errors import VideoError
+
+VERSION = 1
+MAGIC = b"TSMFRAME"
+FOOTER = struct.Struct("<Q8s")  # the header's length, and MAGIC
+MAX_HEADER = 2**16
+ROW = np.dtype([("offset", "<u8"), ("size", "<u8"), ("time", "<f8")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    short_side: int
+    quality: int
+    fps: float | None
+
+    def __post_init__(self) -> None:
+        require(self.short_side >= 1, "short_side", self.short_side, "at least 1")
+        require(1 <= self.quality <= 100, "quality", self.quality, "from 1 to 100")
+        require(self.fps is None or 0 < self.fps < np.inf, "fps", self.fps, "a positive number")
+
+    def stand_ins(self, video: Video) -> np.ndarray:
+        """For each frame, the stored one that serves it: the middle one of its 1 / fps seconds."""
+        if self.fps is None or video.times is None:
+            return np.arange(len(video))
+        # Rounded, or a frame that lies on a boundary would fall to either side.
+        periods = np.floor(np.round(video.times * self.fps, 3))
+        _, firsts, counts = np.unique(periods, return_index=True, return_counts=True)
+        return np.repeat(firsts + counts // 2, counts)
+
+    def jpegs(self, video: Video, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        for index, picture in video.pictures(np.unique(indices).tolist(), self.short_side):
+            try:
+                yield index, encode_jpeg(picture, self.quality)
+            except (OSError, ValueError) as error:
+                raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
+
+
+def write_prepared(path: Path, video: Video, encoding: Encoding, source: list[int]) -> None:
+    """`source` is stored for `made_from` to return."""
+    stand_ins, table = encoding.stand_ins(video), np.zeros(len(video), ROW)
+    header = {
+        "version": VERSION,
+        "frames": len(video),
+        "duration": video.duration,
+        "hdr": video.is_hdr,
+        "encoding": asdict(encoding),
+        "source": source,
+    }
+    with replacing(path) as file:
+        for index, jpeg in encoding.jpegs(video, stand_ins):
+            table[index] = file.tell(), len(jpeg), 0
+            file.write(jpeg)
+        table = table[stand_ins]
+        table["time"] = 0 if video.times is None else video.times
+        file.write(table.tobytes())
+        file.write(FOOTER.pack(file.write(json.dumps(header).encode()), MAGIC))
+
+
+class PreparedVideo(Video):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        require_file(path)
+        try:
+            header, self._table = _read_tail(path)
+            self.is_hdr, self.made_from = header["hdr"], (header["encoding"], header["source"])
+            if header["duration"] is not None:
+                self.duration, self.times = float(header["duration"]), self._table["time"]
+        except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            raise self._damaged() from error
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _decode(self, indices: list[int]) -> torch.Tensor:
+        frames = [frame for _, frame in self.pictures(indices, MAX_PIXELS)]
+        if len({frame.shape for frame in frames}) > 1:
+            raise self._damaged()
+        return torch.from_numpy(np.stack(frames))
+
+    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                length = file.seek(0, 2)
+                for index in indices:
+                    offset, size, _ = self._table[index].item()
+                    if offset + size > length:
+                        raise self._damaged()
+                    file.seek(offset)
+                    image = decode_image(BytesIO(file.read(size)), self.path)
+                    yield index, shrunk_pixels(image, short_side)
+        except OSError as error:
+            raise VideoError(f"{self.path}: {error.strerror}") from error
+
+    def _damaged(self) -> VideoError:
+        return VideoError(f"{self.path}: the file is cut short or damaged; run `tsm prepare` again")
+
+
+def _read_tail(path: Path) -> tuple[dict[str, Any], np.ndarray]:
+    with path.open("rb") as file:
+        position = file.seek(0, 2)
+
+        def read_back(size: int, limit: int) -> bytes:
+            nonlocal position
+            if not 0 < size <= min(position, limit):
+                raise ValueError(size)
+            position = file.seek(position - size)
+            return file.read(size)
+
+        header_size, magic = FOOTER.unpack(read_back(FOOTER.size, FOOTER.size))
+        if magic != MAGIC:
+            raise ValueError(magic)
+        header = json.loads(read_back(header_size, MAX_HEADER))
+        if header["version"] > VERSION:
+            raise VideoError(f"{path} has format version {header['version']}. Upgrade tsm.")
+        rows = read_back(int(header["frames"]) * ROW.itemsize, MAX_FRAMES * ROW.itemsize)
+        return header, np.frombuffer(rows, ROW)
