@@ -20,6 +20,9 @@ VERSION = 1
 METADATA_KEY = "tsm"
 MODEL_FILE = "model.safetensors"
 
+# Dense sampling takes a clip from this many consecutive frames.
+DENSE_SPAN = 64
+
 Sampling = Literal["uniform", "dense"]
 Average = Literal["logits", "probabilities"]
 

@@ -1,0 +1,40 @@
+import pytest
+
+from tsm import TSMError
+from tsm.checkpoints.class_list import read_class_list
+
+NAMES = ["wave, then bow", "3 point shot", "café"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "wave, then bow\n3 point shot\ncafé"),
+        ("a.txt", "\ufeffwave, then bow \r\n\r\n 3 point shot\r\ncafé\r\n\r\n"),
+        ("a.csv", '"wave, then bow",\n3\xa0point shot,\ncafé,\n,\n'),
+        ("a.txt", "1 wave, then bow\n2 3 point shot\n3 café\n"),
+        ("a.csv", '2,café\n0,"wave, then bow"\n1,3 point shot\n'),
+        ("a.json", '["wave, then bow", "3 point shot", "café"]'),
+        ("a.JSON", '{"café": "2", "wave, then bow": 0, "3 point shot": "1"}'),
+    ],
+)
+def test_each_spelling_gives_the_same_names(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_class_list(tmp_path / name) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"a\nb\na", "'a' is listed twice"),
+        ("a.txt", b"1 a\n3 b", "'b' has the number 3, where 2 is next"),
+        ("a.txt", "a\nb".encode("utf-16"), "save it as UTF-8"),
+        ("a.json", b'{"a": 0, "a": 1}', "twice"),
+        ("a.json", b'{"a": "b"}', "map each name to its number"),
+        ("a.json", b"a", "line 1"),
+    ],
+)
+def test_an_ambiguous_list_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TSMError, match=message):
+        read_class_list(tmp_path / name)

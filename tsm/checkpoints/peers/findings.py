@@ -1,0 +1,62 @@
+"""What a peer's checkpoint says, in our terms."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from tsm.checkpoints.model_file import Sampling
+from tsm.errors import TSMError
+from tsm.ops._temporal_shift import Direction
+
+Rule = tuple[str, str | Callable[[re.Match[str]], str]]
+
+
+@dataclass(kw_only=True)
+class Findings:
+    """A setting that is None is one that the file does not tell."""
+
+    peer: str
+    weights: dict[str, Tensor]
+    """Under the peer's keys."""
+    rules: Sequence[Rule]
+    """Substitutions that, one after the other, turn the peer's key into ours."""
+    shift: Direction | Literal["none"]
+    shift_blocks: list[str] | None = None
+    """None for all."""
+    num_segments: int | None = None
+    shift_div: int | Literal["num_segments"] | None = None
+    sampling: Sampling | None = None
+    architecture: dict[str, Any] = field(default_factory=dict)
+    """Other arguments of `TSM`, as far as the weights do not show them."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """Fields of `Preprocessing` that differ from the paper's."""
+
+
+def rename(key: str, rules: Sequence[Rule]) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def wrapped_blocks(keys: Iterable[str], rules: Sequence[Rule]) -> list[str]:
+    """The blocks that shift: the PyTorch peers move a first convolution into a wrapper's `net`."""
+    blocks = []
+    for key in keys:
+        if re.search(r"\.\d+\.(block\.)?net\.conv1\.", key):
+            raise TSMError(
+                "it shifts whole blocks, skip connections included; tsm shifts only their residual "
+                "branches (blockres), as all released checkpoints do"
+            )
+        ours = re.fullmatch(r"backbone\.(.+)\.(conv1|conv_pw)\.weight", rename(key, rules))
+        if ours and re.search(r"\.net\.(conv\.)?weight$", key):
+            blocks.append(ours[1])
+    return blocks
+
+
+def mobilenet_layer(stage: int, index: int, unit: int, is_norm: bool) -> str:
+    """timm's name for the convolution or the norm of a MobileNetV2 block's `unit`, all from 0."""
+    convs = ("conv_pw", "conv_dw", "conv_pwl") if stage else ("conv_dw", "conv_pw", "")
+    return f"blocks.{stage}.{index}." + (f"bn{unit + 1}" if is_norm else convs[unit])

@@ -1,0 +1,139 @@
+"""MMAction2 0.x and 1.x, whose checkpoints carry their config as Python source."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from tsm.checkpoints.peers.findings import Findings, Rule, mobilenet_layer, wrapped_blocks
+from tsm.errors import TSMError
+
+_NON_LOCAL = {"theta": "query", "phi.0": "key", "g.0": "value", "conv_out": "out"}
+_UNWRAP: list[Rule] = [(r"\.(net|block)(?=\.)", ""), (r"^cls_head\.fc_cls\.", "classifier.")]
+_RESNET_RULES: list[Rule] = [
+    *_UNWRAP,
+    (r"(\d+)\.non_local_block\.conv_out\.bn\.", r"non_local\1.norm."),
+    (
+        r"(\d+)\.non_local_block\.(theta|phi\.0|g\.0|conv_out)\.conv\.",
+        lambda m: f"non_local{m[1]}.{_NON_LOCAL[m[2]]}.",
+    ),
+    (r"\.conv(\d)\.conv\.", r".conv\1."),
+    (r"\.conv(\d)\.bn\.", r".bn\1."),
+    (r"\.downsample\.conv\.", ".downsample.0."),
+    (r"\.downsample\.bn\.", ".downsample.1."),
+]
+_MOBILENET_RULES: list[Rule] = [
+    *_UNWRAP,
+    (r"\.conv1\.conv\.", ".conv_stem."),
+    (r"\.conv2\.conv\.", ".conv_head."),
+    (r"\.conv(\d)\.bn\.", r".bn\1."),
+    (
+        r"\.layer([1-7])\.(\d)\.conv\.([012])\.(conv|bn)\.",
+        lambda m: f".{mobilenet_layer(int(m[1]) - 1, int(m[2]), int(m[3]), m[4] == 'bn')}.",
+    ),
+]
+
+
+def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
+    if not any(key.startswith(("cls_head.", "backbone.conv1.conv.")) for key in weights):
+        return None
+    rules = _MOBILENET_RULES if any(".layer7." in key for key in weights) else _RESNET_RULES
+    blocks = wrapped_blocks(weights, rules)
+    findings = Findings(
+        peer="MMAction2",
+        weights={k: v for k, v in weights.items() if not k.startswith("data_preprocessor.")},
+        rules=rules,
+        shift="future_first" if blocks else "none",
+        shift_blocks=blocks,
+        architecture={"temporal_pool": any(".layer2.net." in key for key in weights)},
+        preprocessing={"antialias": False, "average": "probabilities"},
+    )
+    source = meta.get("cfg", meta.get("config")) if isinstance(meta, dict) else None
+    has_non_local = any(".non_local_block." in key for key in weights)
+    try:
+        config = _parse(source) if isinstance(source, str) else {}
+        if "model" in config:
+            _read_model(config["model"]["backbone"], findings, has_non_local)
+            _read_pipeline(config, findings)
+        elif has_non_local:
+            raise TSMError("it has no config, which alone tells its kind of non-local block")
+    except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError) as error:
+        raise TSMError(f"its config cannot be read: {error!r}") from None
+    return findings
+
+
+def _read_model(backbone: dict[str, Any], findings: Findings, has_non_local: bool) -> None:
+    findings.num_segments = backbone.get("num_segments", 8)
+    findings.shift_div = backbone.get("shift_div", 8)
+    if backbone.get("style", "pytorch") != "pytorch":
+        raise TSMError("its ResNet is of the caffe style, with strides where tsm has none")
+    if has_non_local:
+        settings = backbone["non_local_cfg"]
+        affinity = settings.get("mode", "embedded_gaussian")
+        if affinity == "embedded_gaussian" and settings.get("use_scale", True):
+            raise TSMError("its non-local blocks have use_scale on, which tsm lacks")
+        findings.architecture["non_local_affinity"] = affinity
+
+
+def _read_pipeline(config: dict[str, Any], findings: Findings) -> None:
+    pipeline = config.get("val_pipeline") or config.get("test_pipeline") or []
+    steps = {step["type"]: step for step in pipeline}
+    if "DenseSampleFrames" in steps:
+        findings.sampling = "dense"
+    elif "SampleFrames" in steps:
+        findings.sampling = "uniform"
+        if findings.shift == "none":  # a plain backbone does not know the number
+            findings.num_segments = steps["SampleFrames"].get("num_clips")
+
+    changes = findings.preprocessing
+    if {"Resize", "CenterCrop"} <= steps.keys() and -1 in steps["Resize"]["scale"]:
+        size = steps["CenterCrop"]["crop_size"]
+        changes.update(size=size, crop_scale=size / max(steps["Resize"]["scale"]))
+    if pixels := config["model"].get("data_preprocessor") or steps.get("Normalize"):
+        if pixels.get("to_bgr"):
+            raise TSMError("it was trained on BGR frames, and tsm reads RGB")
+        if len(pixels.get("mean", ())) == 3:
+            changes.update({name: [x / 255 for x in pixels[name]] for name in ("mean", "std")})
+    if "score" in _values_of("average_clips", config):
+        changes["average"] = "logits"
+
+
+def _values_of(name: str, config: dict[str, Any]) -> Iterator[Any]:
+    """From any depth, for a setting that has moved between versions."""
+    for key, value in config.items():
+        if key == name:
+            yield value
+        elif isinstance(value, dict):
+            yield from _values_of(name, value)
+
+
+def _parse(source: str) -> dict[str, Any]:
+    """The assignments of a config, as far as they are literals, dict(...) and earlier names."""
+    names: dict[str, Any] = {}
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=constant):
+                return constant
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -value(operand)
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                return [value(item) for item in items]
+            case ast.Name(id=name):
+                return names.get(name)
+            case ast.Call(func=ast.Name(id="dict"), keywords=keywords):
+                entries: dict[str, Any] = {}
+                for entry in keywords:
+                    content = value(entry.value)
+                    entries |= {entry.arg: content} if entry.arg else content
+                return entries
+        return None
+
+    # 0.x puts the file's path, which is not Python, on the first line.
+    for statement in ast.parse(re.sub(r"\A\S+\.py\n", "", source)).body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=expression):
+                names[name] = value(expression)
+    return names
