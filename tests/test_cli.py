@@ -65,6 +65,15 @@ def test_evaluate_matches_classes_by_name(tsm, tmp_path):
     assert json.loads(out).items() >= {"split": "test", "top1": 1, "videos": 5}.items()
 
 
+def test_evaluate_fails_on_a_bad_video_or_skips_it_on_request(tsm, tmp_path):
+    shutil.copytree("data/blue", tmp_path / "test/blue")
+    (tmp_path / "test/blue/s3.mp4").write_text("not a video")
+    status, out, err = tsm(f"evaluate run {tmp_path}")
+    assert (status, out) == (1, "") and "s3.mp4" in err and "--skip_unreadable" in err
+    status, out, _ = tsm(f"evaluate run {tmp_path} --skip_unreadable --json")
+    assert status == 0 and json.loads(out).items() >= {"videos": 4, "skipped": 1}.items()
+
+
 def test_predict_prints_a_line_a_video(tsm):
     status, out, _ = tsm(f"predict run data/blue/s0.mp4 data/{MARKUP}/s1.mp4 --json --top_k 1")
     first, second = map(json.loads, out.splitlines())

@@ -65,11 +65,15 @@ class DataConfig:
     centre at the middle of this range."""
     mirror: bool = False
     """Mirror half of the training clips. It ruins classes that depend on left and right."""
+    jitter: float = 0.0
+    """Scale a training clip's brightness, contrast and saturation by up to this share each way."""
     val_fraction: float = 0.2
     """Share of the videos held out for validation when the data has no val or test folder."""
     group: str | None = None
     """A regular expression on the file name. Videos with the same match stay on one side of the
     split."""
+    max_unreadable: float = 0.1
+    """Training skips missing and unreadable videos, and stops when over this share have failed."""
     decoder: Decoder = "pyav"
     """The library that decodes video."""
     workers: int | None = None
@@ -79,6 +83,9 @@ class DataConfig:
         require(self.size >= 1, "data.size", self.size, "at least 1")
         low, high = self.crop_scale
         require(0 < low <= high <= 1, "data.crop_scale", [low, high], "[low, high] within (0, 1]")
+        require(0 <= self.jitter <= 1, "data.jitter", self.jitter, "in [0, 1]")
+        unreadable = self.max_unreadable
+        require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
         require((self.workers or 0) >= 0, "data.workers", self.workers, "at least 0")
         try:

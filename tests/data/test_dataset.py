@@ -36,6 +36,14 @@ def test_draws_depend_on_seed_and_epoch_alone(data):
     assert not torch.equal(first, epochs(augmented(data, seed=1)))
 
 
+def test_jitter_changes_only_training_clips(data):
+    def clips(**options):
+        return epochs(VideoDataset(data, "test", size=16, **options))
+
+    assert torch.equal(clips(jitter=0.4), clips())
+    assert (clips(jitter=0.4, augment=True) - clips(augment=True)).abs().mean() > 0.05
+
+
 def test_without_augmentation_every_epoch_is_the_same(data):
     first, second = epochs(VideoDataset(data, "train", num_segments=20, size=16))
     assert first.shape == (6, 20, 3, 16, 16)

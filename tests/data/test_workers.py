@@ -1,8 +1,17 @@
 import os
+import shutil
+import signal
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
-from tsm.data.workers import allowed_cpus
+from tsm import TSMError
+from tsm.data import BatchTransform, collate, workers
+from tsm.data.augmentation import View
+from tsm.data.batch import Clip
+from tsm.data.workers import allowed_cpus, default_workers, map_unordered
 
 
 @pytest.mark.parametrize(
@@ -22,3 +31,27 @@ def test_cpus_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, files, ex
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert allowed_cpus(tmp_path) == expected
+
+
+@pytest.fixture
+def small_shared_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(workers, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=6000, free=6000))
+
+
+def test_little_shared_memory_means_fewer_workers(small_shared_memory, monkeypatch, caplog):
+    monkeypatch.setattr(workers, "allowed_cpus", lambda: 9)
+    assert default_workers(batches=100, batch_bytes=10) == 8 and not caplog.text
+    assert default_workers(batches=100, batch_bytes=1000) == 2 and "--shm-size" in caplog.text
+
+
+def test_a_batch_that_does_not_fit_names_the_remedy(small_shared_memory):
+    clips = [Clip(torch.zeros(1, 50, 50, 3, dtype=torch.uint8), View(0, 0, 50, 50), 8)]
+    (batch,) = DataLoader(clips, collate_fn=collate, num_workers=1, multiprocessing_context="fork")
+    with pytest.raises(TSMError, match=r"no room.*--shm-size.*--data.workers"):
+        BatchTransform("cpu")(batch)
+
+
+def test_a_killed_worker_is_explained():
+    with pytest.raises(TSMError, match="worker process died"):
+        list(map_unordered(signal.raise_signal, [signal.SIGKILL] * 2, workers=1))

@@ -7,7 +7,7 @@ from tsm.training.metrics import summarize, true_class_ranks
 def test_mean_class_accuracy_weighs_the_classes_present_equally():
     scores = summarize(ranks=torch.tensor([0, 0, 4, 5]), labels=torch.tensor([0, 0, 0, 3]))
     expected = {"top1": 0.5, "top5": 0.75, "mean_class_accuracy": 1 / 3, "videos": 4}
-    assert scores == pytest.approx(expected)
+    assert scores == pytest.approx({**expected, "skipped": 0})
 
 
 def test_ties_and_nans_are_not_hits():

@@ -54,7 +54,7 @@ def test_the_best_epoch_by_mean_class_accuracy_is_kept(colours, tmp_path, monkey
     def score(engine, loader, transform):
         snapshots.append(model.linear.weight.clone())
         top1, mean = next(script)
-        return {"top1": top1, "top5": 1, "mean_class_accuracy": mean, "videos": 3}
+        return {"top1": top1, "top5": 1, "mean_class_accuracy": mean, "videos": 3, "skipped": 0}
 
     monkeypatch.setattr(loop, "score", score)
     model = ColourModel()
@@ -70,7 +70,8 @@ def test_test_videos_never_choose_the_epoch(colours, tmp_path):
     run = train(tmp_path / "data", tmp_path / "run")
     assert metrics(run)["saved_epoch"] == 8
     assert all(epoch["val"] is None for epoch in metrics(run)["epochs"])
-    assert metrics(run)["test"] == {"top1": 1, "top5": 1, "mean_class_accuracy": 1, "videos": 5}
+    perfect = {"top1": 1, "top5": 1, "mean_class_accuracy": 1}
+    assert metrics(run)["test"] == {**perfect, "videos": 5, "skipped": 0}
     assert not (run / "split.json").exists()
 
 
@@ -119,6 +120,22 @@ def test_bad_data_leaves_no_run_behind(tmp_path, files, message):
     with pytest.raises(tsm.TSMError, match=message):
         train(tmp_path / "data", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_bad_videos_are_named_once_skipped_and_counted(colours, tmp_path, caplog, workers):
+    for split in "train", "val":
+        shutil.copytree(colours, tmp_path / "data" / split)
+        (tmp_path / "data" / split / "red/s0.mp4").write_text("not a video")
+    sizes, model = set(), ColourModel()
+    model.register_forward_pre_hook(lambda m, x: sizes.add(len(x[0])) if m.training else None)
+    settings = {"data__workers": workers, "train__batch_size": 5, "train__epochs": 2}
+    run = train(tmp_path / "data", tmp_path / "run", model, **settings)
+    assert caplog.text.count("train/red/s0.mp4") == caplog.text.count("val/red/s0.mp4") == 1
+    assert metrics(run)["skipped"] == 2 and sizes == {5}
+    assert metrics(run)["epochs"][-1]["val"].items() >= {"videos": 14, "skipped": 1}.items()
+    with pytest.raises(tsm.TSMError, match=r"(?s)s0\.mp4.*2 of 30.*max_unreadable"):
+        train(tmp_path / "data", tmp_path / "strict", data__max_unreadable=0.05, **settings)
 
 
 def test_missing_weights_leave_no_run_behind(colours, tmp_path):

@@ -13,6 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add_data_arguments(parser)
     parser.add_argument("--split", metavar="NAME", help="By default test, else val, else all.")
+    parser.add_argument(
+        "--skip_unreadable", action="store_true", help="Leave out and count videos that fail."
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.add_argument("--data.decoder", type=Decoder, help="The library that decodes video.")
 
@@ -24,7 +27,8 @@ def run(arguments: Namespace) -> int:
     config = data_config(arguments)
     model, folder = Path(arguments.MODEL), Path(arguments.DATA)
     device, precision = arguments.get("device"), arguments.get("precision", "auto")
-    split, scores = evaluate(model, folder, arguments.get("split"), config, device, precision)
+    split, skip = arguments.get("split"), arguments.get("skip_unreadable", False)
+    split, scores = evaluate(model, folder, split, config, device, precision, skip_unreadable=skip)
     if arguments.get("json"):
         print(json.dumps({**scores, "split": split}))
     else:

@@ -1,4 +1,4 @@
-"""Draws how a clip is cropped and mirrored. Nothing here touches a pixel."""
+"""Draws how a clip is cropped, mirrored and coloured. Nothing here touches a pixel."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,18 @@ class View(NamedTuple):
     height: int
     width: int
     mirror: bool = False
+
+
+class Jitter(NamedTuple):
+    """Factors on the distance from black, from mid-grey and from a pixel's own grey."""
+
+    brightness: float = 1.0
+    contrast: float = 1.0
+    saturation: float = 1.0
+
+
+def random_jitter(strength: float, rng: np.random.Generator) -> Jitter:
+    return Jitter(*rng.uniform(1 - strength, 1 + strength, size=3).tolist())
 
 
 def centre_view(height: int, width: int, scale: float) -> View:

@@ -1,21 +1,26 @@
 """Packs uint8 clips of any sizes into a batch, and makes that a model's input on its device."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.utils.data import get_worker_info
 
-from tsm.data.augmentation import View
+from tsm.config import require
+from tsm.data.augmentation import Jitter, View
+from tsm.data.workers import shared_bytes
 from tsm.device import choose_device
 from tsm.errors import ArgumentError, TSMError
+from tsm.ops._transform_clips import BOX, resize, transform_clips
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-# Frames with over this many times the output's pixels cost more to ship than to resize at once.
-MAX_SURPLUS = 4
+# A view with over this many times the output's pixels costs more to ship than to resize at once.
+MAX_SURPLUS = 3
 
 
 @dataclass(frozen=True)
@@ -26,30 +31,42 @@ class Clip:
     view: View
     size: int
     label: int = -1
+    jitter: Jitter = field(default_factory=Jitter)
+
+    def __post_init__(self) -> None:
+        # The kernel trusts this.
+        frames, (top, left, height, width, _) = self.frames, self.view
+        is_rgb = frames.dtype == torch.uint8 and frames.shape[3:] == (3,) and len(frames) > 0
+        require(is_rgb, "frames", f"{frames.dtype} {list(frames.shape)}", "uint8 [T, H, W, 3]")
+        fits = 0 <= top < top + height <= frames.shape[1]
+        fits &= 0 <= left < left + width <= frames.shape[2]
+        require(fits, "view", self.view, "within the frames")
 
     def compact(self) -> "Clip":
         """An equivalent clip, to within a grey level, that is cheap to pass between processes."""
-        if self.frames.shape[1] * self.frames.shape[2] <= MAX_SURPLUS * self.size**2:
-            return self
-        frames = _resized_crop(self.frames, self.view, self.size, torch.uint8).permute(0, 2, 3, 1)
-        return replace(self, frames=frames, view=View(0, 0, self.size, self.size, self.view.mirror))
+        top, left, height, width, mirror = self.view
+        frames = self.frames[:, top : top + height, left : left + width]
+        if height * width > MAX_SURPLUS * self.size**2:
+            frames = resize(frames, self.size).permute(0, 2, 3, 1)
+        return replace(
+            self, frames=frames, view=View(0, 0, frames.shape[1], frames.shape[2], mirror)
+        )
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Clips laid end to end in one buffer, so that one copy takes them to the device."""
+    """The boxes and then the clips, in one buffer, so that one copy takes them to the device."""
 
-    pixels: Tensor
-    labels: Tensor
-    shapes: list[torch.Size]
-    views: list[View]
+    buffer: Tensor
+    boxes: np.ndarray
+    num_segments: int
     size: int
 
     def __len__(self) -> int:
-        return len(self.views)
+        return len(self.boxes)
 
     def pin_memory(self) -> "Batch":
-        return replace(self, pixels=self.pixels.pin_memory(), labels=self.labels.pin_memory())
+        return replace(self, buffer=self.buffer.pin_memory())
 
 
 def collate(samples: Sequence[Clip | TSMError]) -> Batch | TSMError:
@@ -59,22 +76,39 @@ def collate(samples: Sequence[Clip | TSMError]) -> Batch | TSMError:
         if isinstance(sample, TSMError):
             return sample
         clips.append(sample)
-    if len({(len(clip.frames), clip.size) for clip in clips}) > 1:
+    if len({(len(clip.frames), clip.size) for clip in clips}) != 1:
         return ArgumentError("the clips of a batch must agree in num_segments and size")
-    return Batch(
-        pixels=torch.cat([clip.frames.flatten() for clip in clips]),
-        labels=torch.tensor([clip.label for clip in clips]),
-        shapes=[clip.frames.shape for clip in clips],
-        views=[clip.view for clip in clips],
-        size=clips[0].size,
-    )
+
+    lengths = [len(clips) * BOX.itemsize, *(clip.frames.numel() for clip in clips)]
+    try:
+        in_worker = get_worker_info() is not None
+        buffer = (shared_bytes if in_worker else _own_bytes)(sum(lengths))
+    except TSMError as error:
+        return error
+    head, *places = buffer.split(lengths)
+    for clip, place in zip(clips, places, strict=True):
+        place.view(clip.frames.shape).copy_(clip.frames)
+    boxes = np.array(list(map(_box, clips, np.cumsum(lengths))), BOX)
+    head.copy_(torch.from_numpy(boxes.view(np.uint8)))
+    return Batch(buffer, boxes, len(clips[0].frames), clips[0].size)
+
+
+def _own_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def _box(clip: Clip, start: int) -> tuple[float, ...]:
+    view, row_pitch = clip.view, 3 * clip.frames.shape[2]
+    offset = start + view.top * row_pitch + 3 * view.left
+    pitches = row_pitch * clip.frames.shape[1], row_pitch
+    return *clip.jitter, view.mirror, offset, *pitches, view.height, view.width, clip.label
 
 
 class BatchTransform:
     """Turns a collated batch into float32 clips [B, T, 3, size, size] and labels [B] on `device`.
 
-    It crops, resizes with antialiasing, mirrors and normalises there, and never waits for the GPU.
-    `mean` and `std` are per RGB channel, on a scale of 0 to 1.
+    It crops, resizes with antialiasing, mirrors, jitters and normalises there, and never waits for
+    the GPU. `mean` and `std` are per RGB channel, on a scale of 0 to 1.
     """
 
     def __init__(
@@ -84,33 +118,36 @@ class BatchTransform:
         mean: Sequence[float] = IMAGENET_MEAN,
         std: Sequence[float] = IMAGENET_STD,
     ) -> None:
+        require(len(mean) == 3, "mean", mean, "three numbers")
+        require(len(std) == 3 and min(std) > 0, "std", std, "three positive numbers")
+        statistics = 255 * torch.tensor([list(mean), list(std)], dtype=torch.float32)
         self.device = choose_device(device)
-        self._mean = 255 * torch.tensor(mean, device=self.device).view(3, 1, 1)
-        self._std = 255 * torch.tensor(std, device=self.device).view(3, 1, 1)
+        self._statistics = statistics.to(self.device)
 
     def __call__(self, batch: Batch | TSMError) -> tuple[Tensor, Tensor]:
         if isinstance(batch, TSMError):
             raise batch
-        on_cuda = self.device.type == "cuda"
-        pixels = batch.pixels.to(self.device, non_blocking=on_cuda)
-        labels = batch.labels.to(self.device, non_blocking=on_cuda)
-        clips = torch.empty(
-            (len(batch) * batch.shapes[0][0], 3, batch.size, batch.size),
-            dtype=torch.float32,
-            device=self.device,
-            memory_format=torch.channels_last if on_cuda else torch.contiguous_format,
-        ).unflatten(0, (len(batch), -1))
-        sources = pixels.split([shape.numel() for shape in batch.shapes])
-        for clip, source, shape, view in zip(
-            clips, sources, batch.shapes, batch.views, strict=True
-        ):
-            frames = _resized_crop(source.view(shape), view, batch.size, torch.float32)
-            clip.copy_(frames.flip(-1) if view.mirror else frames)
-        return clips.sub_(self._mean).div_(self._std), labels
+        buffer = _upload(batch.buffer, self._statistics.device)
+        clips = transform_clips(
+            buffer, batch.boxes, batch.num_segments, batch.size, self._statistics
+        )
+        # A box ends with its label. The copy lets the buffer go while the labels are kept.
+        words = buffer[: batch.boxes.nbytes].view(torch.int64).view(len(batch), -1)
+        return clips, words[:, -1].clone(memory_format=torch.contiguous_format)
 
 
-def _resized_crop(frames: Tensor, view: View, size: int, dtype: torch.dtype) -> Tensor:
-    """[T, H, W, 3] -> [T, 3, size, size]"""
-    box = frames.narrow(1, view.top, view.height).narrow(2, view.left, view.width)
-    box = box.to(dtype).contiguous().permute(0, 3, 1, 2)
-    return interpolate(box, (size, size), mode="bilinear", antialias=True)
+def _upload(buffer: Tensor, device: torch.device) -> Tensor:
+    """A pinned buffer travels on a stream of its own, while the GPU is still at the last step."""
+    if device.type != "cuda" or not buffer.is_pinned():
+        return buffer.to(device, non_blocking=device.type == "cuda")
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        buffer = buffer.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    buffer.record_stream(computing)
+    return buffer
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

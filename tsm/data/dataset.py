@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from tsm.config import DataConfig, Decoder, ModelConfig, require
-from tsm.data.augmentation import centre_view, random_view
+from tsm.data.augmentation import centre_view, random_jitter, random_view
 from tsm.data.batch import Clip
 from tsm.data.catalog import Catalog
 from tsm.data.sampling import sample_segments
@@ -32,7 +32,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
     Args:
         data: A folder of class folders, optionally under train/, val/ and test/.
         split: "train", "val" or "test"; needed only if `data` has several.
-        augment: Draw the frames, the crop and the mirroring at random. The draw depends on `seed`,
+        augment: Draw the frames, the crop, the mirroring and the jitter at random, from `seed`,
             the epoch and the index alone. Otherwise take the middle frames and the centre.
         classes: The names in the order of the model's outputs; by default those of the training
             split, sorted.
@@ -51,13 +51,17 @@ class VideoDataset(Dataset[Clip | TSMError]):
         size: int = DataConfig.size,
         crop_scale: tuple[float, float] = DataConfig.crop_scale,
         mirror: bool = DataConfig.mirror,
+        jitter: float = DataConfig.jitter,
         decoder: Decoder = DataConfig.decoder,
         seed: int = 0,
     ) -> None:
         require(num_segments >= 1, "num_segments", num_segments, "at least 1")
         require(seed >= 0, "seed", seed, "at least 0")
-        self._config = DataConfig(size=size, crop_scale=crop_scale, mirror=mirror, decoder=decoder)
+        self._config = DataConfig(
+            size=size, crop_scale=crop_scale, mirror=mirror, jitter=jitter, decoder=decoder
+        )
         self._num_segments, self._augment, self._seed = num_segments, augment, seed
+        self._clip_bytes = num_segments * size * size * 3
         # Shared, because a persistent worker never sees a later change to its copy of the dataset.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -99,11 +103,12 @@ class VideoDataset(Dataset[Clip | TSMError]):
                 span[i] for i in sample_segments(len(span), self._num_segments, rng)
             )
         _, height, width, _ = frames.shape
+        label = self.labels[index]
         if rng is None:
             view = centre_view(height, width, fmean(config.crop_scale))
-        else:
-            view = random_view(height, width, config.crop_scale, config.mirror, rng)
-        return Clip(frames, view, config.size, self.labels[index]).compact()
+            return Clip(frames, view, config.size, label).compact()
+        view = random_view(height, width, config.crop_scale, config.mirror, rng)
+        return Clip(frames, view, config.size, label, random_jitter(config.jitter, rng)).compact()
 
 
 class _Paths(Sequence[Path]):

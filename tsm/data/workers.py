@@ -1,16 +1,29 @@
-"""Worker processes, as many as the CPUs that this process may use."""
+"""Worker processes, and the CPUs and the shared memory that they have."""
 
 import gc
+import logging
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 
 from tsm.errors import TSMError
+
+log = logging.getLogger(__name__)
+
+MAX_DEFAULT_WORKERS = 16
+# Two are queued for each; the third stands for those in use and for larger frames.
+BATCHES_A_WORKER = 3
+SHARED_MEMORY = Path("/dev/shm")
+ENLARGE = "enlarge it, in Docker with --shm-size 8g"
+MORE_ROOM = f"{ENLARGE}, or lower --data.workers (0 needs none)"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,6 +40,35 @@ def allowed_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota.isdigit():
             cpus = min(cpus, math.ceil(int(quota) / int(period)))
     return cpus
+
+
+def default_workers(batches: int, batch_bytes: int) -> int:
+    """As many as there are CPUs and batches for, and room in shared memory."""
+    wanted = min(allowed_cpus() - 1, batches - 1, MAX_DEFAULT_WORKERS)
+    free = _free_shared_bytes()
+    workers = int(min(wanted, free / (BATCHES_A_WORKER * batch_bytes)))
+    if workers < wanted:
+        log.warning(
+            "%s has %d MB free, which is room for %d of %d workers; %s.",
+            *(SHARED_MEMORY, free / 1e6, workers, wanted, ENLARGE),
+        )
+    return workers
+
+
+def shared_bytes(count: int) -> torch.Tensor:
+    """Memory that the parent process can map. Any other would be copied there on sending."""
+    # Asked first, since torch may learn of it only by a bus error.
+    if _free_shared_bytes() >= count:
+        with suppress(RuntimeError):
+            storage = torch.UntypedStorage._new_shared(count)
+            return torch.empty(0, dtype=torch.uint8).set_(storage)
+    raise TSMError(f"{SHARED_MEMORY} has no room for a batch of {count / 1e6:.0f} MB; {MORE_ROOM}")
+
+
+def _free_shared_bytes() -> float:
+    if SHARED_MEMORY.is_dir() and (usage := shutil.disk_usage(SHARED_MEMORY)).total:
+        return usage.free
+    return math.inf
 
 
 def start_worker(_: int) -> None:
@@ -48,22 +90,24 @@ def map_unordered(
         worker_init_fn=start_worker,
         in_order=not workers,
     )
-    for results in surviving(pool):
-        if isinstance(results, TSMError):
-            raise results
-        yield from results
+    with explaining_deaths():
+        for results in pool:
+            if isinstance(results, TSMError):
+                raise results
+            yield from results
 
 
-def surviving(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Iterates, and explains the death of a worker."""
+@contextmanager
+def explaining_deaths() -> Iterator[None]:
+    """torch reports the death of a worker from a signal handler, so at any line."""
     try:
-        yield from loader
+        yield
     except RuntimeError as error:
         if not str(error).startswith("DataLoader worker (pid"):
             raise
         raise TSMError(
-            f"a worker process died, most likely for lack of memory or of room in /dev/shm "
-            f"({str(error).strip()}); lower --data.workers, or give a container --shm-size 8g"
+            f"a worker process died, most likely for lack of memory or of room in {SHARED_MEMORY}; "
+            f"{MORE_ROOM}. torch says: {str(error).strip()}"
         ) from None
 
 

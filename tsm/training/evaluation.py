@@ -4,15 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.config import DataConfig, Precision
 from tsm.data.batch import BatchTransform
 from tsm.data.catalog import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.dataset import VideoDataset
-from tsm.data.loader import make_loader
+from tsm.data.loader import Loader, ordered_loader
+from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
+from tsm.data.workers import explaining_deaths
 from tsm.device import choose_device, place
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine
@@ -30,6 +31,8 @@ def evaluate(
     config: DataConfig,
     device_name: str | None = None,
     precision: Precision = "auto",
+    *,
+    skip_unreadable: bool = False,
 ) -> tuple[str, Scores]:
     """Scores the model at `path` on `split`: by default test, else val, else what there is."""
     device = choose_device(device_name)
@@ -41,7 +44,10 @@ def evaluate(
         catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split))
     splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
-    loader = evaluation_loader(catalog, split, info, config, device, BATCH_SIZE)
+    examples = catalog.select(split)
+    skipped = Skipped(len(examples), skip_unreadable, "--skip_unreadable scores the rest")
+    loader = evaluation_loader(catalog, split, info, config, device, BATCH_SIZE, skipped)
+    skipped.add_missing(replace(catalog, splits={split: examples}))
     transform = BatchTransform(device, mean=info.preprocessing.mean, std=info.preprocessing.std)
     return split, score(Engine(model, precision), loader, transform)
 
@@ -53,7 +59,8 @@ def evaluation_loader(
     config: DataConfig,
     device: torch.device,
     batch_size: int,
-) -> DataLoader:
+    skipped: Skipped,
+) -> Loader:
     steps = info.preprocessing
     dataset = VideoDataset(
         catalog,
@@ -64,18 +71,21 @@ def evaluation_loader(
         crop_scale=(steps.crop_scale, steps.crop_scale),
         decoder=config.decoder,
     )
-    return make_loader(dataset, batch_size, config.workers, device)
+    return ordered_loader(dataset, batch_size, config.workers, device, skipped)
 
 
-def score(engine: Engine, loader: DataLoader, transform: BatchTransform) -> Scores:
+@explaining_deaths()
+def score(engine: Engine, loader: Loader, transform: BatchTransform) -> Scores:
     ranks, truths = [], []
-    with ProgressBar("scoring", len(loader.dataset)) as bar:  # type: ignore[arg-type]
-        for batch in loader:
+    with ProgressBar("scoring", loader.clips) as bar:
+        for batch in filter(None, loader):
             clips, labels = transform(batch)
             ranks.append(true_class_ranks(engine(clips), labels))
             truths.append(labels)
             bar.advance(len(labels))
-    return summarize(torch.cat(ranks).cpu(), torch.cat(truths).cpu())
+    if not ranks:
+        raise TSMError("none of the videos to score could be read; `tsm inspect` lists the causes")
+    return summarize(torch.cat(ranks).cpu(), torch.cat(truths).cpu(), loader.clips - bar.clips)
 
 
 def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:

@@ -1,76 +1,67 @@
 """The training loop."""
 
 import math
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, save_model
 from tsm.config import Config
-from tsm.data.batch import BatchTransform
+from tsm.data.batch import Batch, BatchTransform
 from tsm.data.dataset import VideoDataset
-from tsm.data.loader import make_loader
-from tsm.device import choose_dtype
+from tsm.data.loader import Loader, training_loader
+from tsm.data.skipping import Skipped
+from tsm.data.video import PREPARED_SUFFIX
+from tsm.data.workers import explaining_deaths
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine
 from tsm.training.evaluation import score
 from tsm.training.metrics import describe_scores
-from tsm.training.optimizer import make_optimizer, warmup_cosine
 from tsm.training.progress import ProgressBar, say
 from tsm.training.run_folder import write_metrics
+from tsm.training.step import TrainingStep
+from tsm.training.waiting import WaitMeter
+
+PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
+FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller --short_side."
 
 
+@explaining_deaths()
 def fit(
     model: nn.Module,
     info: ModelInfo,
     dataset: VideoDataset,
-    val_loader: DataLoader | None,
+    val_loader: Loader | None,
     transform: BatchTransform,
+    skipped: Skipped,
     config: Config,
     out: Path,
 ) -> dict[str, Any]:
     """Saves the epoch with the best mean class accuracy, or without validation the last one."""
     settings, device = config.train, transform.device
-    # Its order depends on the seed and the epoch alone.
-    sampler: DistributedSampler[int] = DistributedSampler(dataset, 1, 0, seed=settings.seed)
-    # Whole batches only: a few leftover clips would give BatchNorm wild statistics.
     batch_size = min(settings.batch_size, len(dataset))
-    workers = config.data.workers
-    loader = make_loader(dataset, batch_size, workers, device, sampler=sampler, drop_last=True)
-    optimizer = make_optimizer(model, settings, device)
-    schedule = warmup_cosine(optimizer, settings.epochs * len(loader), settings.warmup)
-    dtype = choose_dtype(settings.precision, device)
-    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
+    epochs, steps = range(1, settings.epochs + 1), len(dataset) // batch_size
+    loader = training_loader(
+        dataset, batch_size, config.data.workers, device, skipped, epochs=epochs, seed=settings.seed
+    )
+    batches = iter(loader)
+    step = TrainingStep(model, settings, device, len(epochs) * steps)
+    wait = WaitMeter(device, FEED_FASTER if dataset.paths[0].suffix == PREPARED_SUFFIX else PREPARE)
     metrics: dict[str, Any] = {"epochs": []}
     best = 0.0
 
     model.train()
-    for epoch in range(1, settings.epochs + 1):
-        sampler.set_epoch(epoch)
-        dataset.set_epoch(epoch)
+    for epoch in epochs:
         title = f"epoch {epoch}/{settings.epochs}"
-        loss_sum = torch.zeros((), device=device)
-        with ProgressBar(title, len(loader) * batch_size) as bar:
-            for batch in loader:
-                clips, labels = transform(batch)
-                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    logits = model(clips).float()
-                loss = cross_entropy(logits, labels, label_smoothing=settings.label_smoothing)
-                scaler.scale(loss).backward()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-                schedule.step()
-                loss_sum += loss.detach() * batch_size
-                bar.advance(batch_size, loss_sum)
-
-        mean_loss, speed = loss_sum.item() / bar.clips, bar.clips_per_second
-        if not math.isfinite(mean_loss):
-            raise TSMError(f"the loss became {mean_loss} in {title}; lower --train.lr")
+        with ProgressBar(title, steps * batch_size) as bar:
+            loss = _train_on(wait.watch(islice(batches, steps)), transform, step, bar)
+        speed = bar.clips_per_second
+        if not math.isfinite(loss):
+            raise TSMError(f"the loss became {loss} in {title}; lower --train.lr")
         val = None
         if val_loader is not None:
             val = score(Engine(model, settings.precision), val_loader, transform)
@@ -78,9 +69,25 @@ def fit(
         if accuracy >= best:
             best, metrics["saved_epoch"] = accuracy, epoch
             save_model(out / MODEL_FILE, model, info)
-        record = {"epoch": epoch, "loss": mean_loss, "clips_per_second": speed, "val": val}
-        metrics["epochs"].append(record)
+        record = {"loss": loss, "clips_per_second": speed, "data_wait": wait.share, "val": val}
+        metrics["epochs"].append({"epoch": epoch, **record})
+        metrics["skipped"] = len(skipped)
         write_metrics(out, metrics)
-        summary = f"{title}: loss {mean_loss:.3f}, {speed:.1f} clips/s"
+        summary = (
+            f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {wait.share:.0%} waiting for data"
+        )
         say(summary if val is None else f"{summary}; val {describe_scores(val)}")
     return metrics
+
+
+def _train_on(
+    batches: Iterable[Batch | None], transform: BatchTransform, step: TrainingStep, bar: ProgressBar
+) -> float:
+    """Returns the mean loss."""
+    loss_sum = torch.zeros((), device=transform.device)
+    for batch in filter(None, batches):
+        loss_sum += step(*transform(batch)) * len(batch)
+        bar.advance(len(batch), loss_sum)
+    if not bar.clips:
+        raise TSMError("none of an epoch's videos could be read; `tsm inspect` lists the causes")
+    return loss_sum.item() / bar.clips

@@ -11,6 +11,7 @@ class Scores(TypedDict):
     top5: float
     mean_class_accuracy: float
     videos: int
+    skipped: int
 
 
 def true_class_ranks(logits: Tensor, labels: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def true_class_ranks(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.shape[1] - 1 - beaten.sum(1)
 
 
-def summarize(ranks: Tensor, labels: Tensor) -> Scores:
+def summarize(ranks: Tensor, labels: Tensor, skipped: int = 0) -> Scores:
     """The mean class accuracy is over the classes that occur in `labels`."""
     correct = (ranks == 0).double()
     counts = torch.bincount(labels)
@@ -29,11 +30,13 @@ def summarize(ranks: Tensor, labels: Tensor) -> Scores:
         top5=(ranks < 5).double().mean().item(),
         mean_class_accuracy=per_class.mean().item(),
         videos=len(labels),
+        skipped=skipped,
     )
 
 
 def describe_scores(scores: Scores) -> str:
+    skipped = f", without {scores['skipped']} that could not be read" if scores["skipped"] else ""
     return (
         "top-1 {top1:.1%}, top-5 {top5:.1%}, mean class accuracy {mean_class_accuracy:.1%} "
         "on {videos} videos"
-    ).format_map(scores)
+    ).format_map(scores) + skipped

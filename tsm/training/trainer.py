@@ -14,6 +14,7 @@ from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
 from tsm.data.catalog import UNSPLIT, Catalog
 from tsm.data.dataset import VideoDataset, typical_duration
 from tsm.data.holdout import check_groups_apart, hold_out
+from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
 from tsm.device import choose_device, choose_dtype, place
 from tsm.errors import ArgumentError, TSMError
@@ -46,7 +47,7 @@ def train(
     device = choose_device(config.device)
     out = run_folder.unused_folder(data.resolve().name) if out is None else Path(out)
     with run_folder.new_run(out, config):
-        catalog = choose_splits(data, config, out)
+        catalog, skipped = skip_missing(choose_splits(data, config, out), config)
         classes = catalog.classes
         torch.manual_seed(config.train.seed)
         if model is None:
@@ -62,6 +63,7 @@ def train(
             size=steps.size,
             crop_scale=config.data.crop_scale,
             mirror=config.data.mirror,
+            jitter=config.data.jitter,
             decoder=config.data.decoder,
             seed=config.train.seed,
         )
@@ -74,7 +76,7 @@ def train(
         )
         loaders = {
             name: evaluation_loader(
-                catalog, name, info, config.data, device, config.train.batch_size
+                catalog, name, info, config.data, device, config.train.batch_size, skipped
             )
             for name in catalog.splits.keys() - {"train"}
         }
@@ -83,15 +85,19 @@ def train(
             torch.backends.cudnn.benchmark = True
 
         _announce(model, catalog, config, device)
-        metrics = fit(model, info, dataset, loaders.pop("val", None), transform, config, out)
+        val_loader = loaders.pop("val", None)
+        metrics = fit(model, info, dataset, val_loader, transform, skipped, config, out)
         load_model(out, model)
         say(f"Saved epoch {metrics['saved_epoch']} as {out / MODEL_FILE}")
         if "test" in loaders:
             metrics["test"] = score(
                 Engine(model, config.train.precision), loaders["test"], transform
             )
+            metrics["skipped"] = len(skipped)
             run_folder.write_metrics(out, metrics)
             say(f"test {describe_scores(metrics['test'])}")
+        if skipped:
+            say(f"Skipped {len(skipped)} missing or unreadable video(s).")
     return out
 
 
@@ -112,6 +118,22 @@ def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
     elif config.data.group:
         check_groups_apart(splits, config.data.group)
     return replace(catalog, splits=splits)
+
+
+def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
+    """A split that is scored keeps its missing videos, so that its scores count them."""
+    share = config.data.max_unreadable
+    remedy = f"--data.max_unreadable allows a share of {share:g}"
+    skipped = Skipped(sum(map(len, catalog.splits.values())), share, remedy)
+    missing = skipped.add_missing(catalog)
+    splits = {
+        split: present if split == "train" else examples
+        for split, examples in catalog.splits.items()
+        if (present := [example for example in examples if example.name not in missing])
+    }
+    if "train" not in splits:
+        raise TSMError("every training video is missing; --data.root says where the videos lie")
+    return replace(catalog, splits=splits), skipped
 
 
 def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:

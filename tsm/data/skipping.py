@@ -1,0 +1,59 @@
+"""Keeps count of the clips that could not be read."""
+
+import logging
+from typing import NamedTuple
+
+from tsm.data.catalog import Catalog, Example
+from tsm.errors import VideoError
+
+log = logging.getLogger(__name__)
+
+NAMED_MISSING = 10
+
+
+class Failure(NamedTuple):
+    clip: tuple[str, float, float]
+    """The path, the start and the end."""
+    message: str
+
+
+class Skipped:
+    """Names each failure once, and raises when over `share` of `total` clips have failed."""
+
+    def __init__(self, total: int, share: float, remedy: str) -> None:
+        self._total, self._share, self._remedy = total, share, remedy
+        self._clips: set[tuple[str, float, float]] = set()
+
+    def __len__(self) -> int:
+        return len(self._clips)
+
+    def add(self, failure: Failure) -> None:
+        if failure.clip not in self._clips:
+            self._clips.add(failure.clip)
+            self._check(failure.message)
+            log.warning("Skipping %s", failure.message)
+
+    def add_missing(self, catalog: Catalog) -> set[str]:
+        """Counts the absent videos at once, so that a wrong root fails before any work is done."""
+        missing = catalog.missing()
+        if not missing:
+            return missing
+        absent: list[Example] = [
+            e for examples in catalog.splits.values() for e in examples if e.name in missing
+        ]
+        self._clips.update((str(catalog.path_of(e.name)), e.start, e.end) for e in absent)
+        paths = [catalog.path_of(name) for name in sorted(missing)[:NAMED_MISSING]]
+        hint = "" if catalog.prepared else " (--data.root says where the videos lie)"
+        self._check(f"{paths[0]}: no such file or folder{hint}")
+        for path in paths:
+            log.warning("Skipping %s: no such file or folder", path)
+        if len(missing) > len(paths):
+            log.warning("Skipping %d more missing videos.", len(missing) - len(paths))
+        return missing
+
+    def _check(self, message: str) -> None:
+        if len(self) > self._share * self._total:
+            raise VideoError(
+                f"{message}\n{len(self)} of {self._total} videos have failed so far. "
+                f"`tsm inspect` lists them all; {self._remedy}."
+            )
