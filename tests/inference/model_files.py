@@ -1,3 +1,7 @@
+from fractions import Fraction
+
+import av
+import numpy as np
 import torch
 
 import tsm
@@ -21,3 +25,23 @@ def write_model(path, backbone="resnet10t", classes=("a", "b", "c"), size=32, **
     )
     save_model(path, model, info)
     return path
+
+
+def write_timed_video(path, frames, times):
+    """Lossless RGB frames, each shown from its time in seconds; the last for 0.1 s."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", rate=10, time_base=Fraction(1, 1000))
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], "bgr0"
+        for pixels, time in zip(frames, times, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame.pts, frame.time_base = round(1000 * time), Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def noise(count, height=30, width=40):
+    """Frames that differ in their colour as well as their texture."""
+    rng = np.random.default_rng(0)
+    colours = rng.integers(128, size=(count, 1, 1, 3))
+    return (colours + rng.integers(128, size=(count, height, width, 3))).astype(np.uint8)

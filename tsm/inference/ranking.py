@@ -2,9 +2,21 @@
 
 from torch import Tensor
 
+from tsm.config import require
+
+NO_ACTION = "no action"
+
 Ranking = list[tuple[str, float]]
 
 
 def ranking(probabilities: Tensor, classes: list[str], top_k: int) -> Ranking:
     best, labels = probabilities.topk(min(top_k, len(classes)))
     return [(classes[label], p) for label, p in zip(labels.tolist(), best.tolist(), strict=True)]
+
+
+def check_threshold(threshold: float) -> None:
+    require(0 <= threshold <= 1, "threshold", threshold, "from 0 to 1")
+
+
+def check_top_k(top_k: int) -> None:
+    require(isinstance(top_k, int) and top_k >= 1, "top_k", top_k, "a positive integer")

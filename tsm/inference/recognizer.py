@@ -1,27 +1,39 @@
 """A trained model together with its class names and preprocessing."""
 
+import math
+import sys
 from os import PathLike
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.config import Precision, require
 from tsm.device import choose_device, place
 from tsm.inference.clips import Preprocessor, Video, read_clips
 from tsm.inference.engine import Engine
-from tsm.inference.ranking import Ranking, ranking
+from tsm.inference.features import Embedder, Per, window_features
+from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
+from tsm.inference.timeline import Segment, find_segments
+from tsm.inference.windows import Windows
+
+ASSUMED_CLIP_SECONDS = 3.0
 
 
 class Recognizer:
-    """Labels videos. `model` is the plain float32 module; `classes` names its outputs."""
+    """Labels videos. `model` is the plain float32 module; `classes` names its outputs.
+
+    `clip_seconds` is the time that a clip spans in streams and long videos, and may be changed.
+    """
 
     def __init__(self, model: nn.Module, info: ModelInfo, precision: Precision) -> None:
         self.model = model
         self.classes = info.classes
-        self._preprocessing = info.preprocessing
+        self.clip_seconds = info.clip_seconds
+        self._info, self._precision = info, precision
         self._engine = Engine(model, precision)
 
     def predict(self, video: Video, top_k: int = 5) -> Ranking:
@@ -29,14 +41,54 @@ class Recognizer:
 
         `video` is a file, a folder of frames, or uint8 RGB frames [N, H, W, 3].
         """
-        require(isinstance(top_k, int) and top_k >= 1, "top_k", top_k, "a positive integer")
-        steps = self._preprocessing
-        engine = self._engine = self._engine.current(self.model)
-        prepare = Preprocessor(steps, engine.device)
-        logits = torch.cat([engine(prepare(clip)[None]).cpu() for clip in read_clips(video, steps)])
-        if steps.average == "logits":
+        check_top_k(top_k)
+        logits = self._run_on_clips(self._current_engine(), video)
+        if self._info.preprocessing.average == "logits":
             return ranking(logits.mean(0).softmax(0), self.classes, top_k)
         return ranking(logits.softmax(1).mean(0), self.classes, top_k)
+
+    def timeline(self, video: str | PathLike[str], *, threshold: float = 0.0) -> list[Segment]:
+        """(start, end, label, confidence) of each action in a video file of any length.
+
+        Times are in seconds. Where no class reaches `threshold`, there is no segment.
+        """
+        return self._segments(self._windows(video), threshold)
+
+    def features(self, video: str | PathLike[str], *, per: Per = "clip") -> dict[str, np.ndarray]:
+        """`features` [N, D] and, unless there is one `per` video, their `start` and `end` times."""
+        require(per in get_args(Per), "per", per, "video, clip or frame")
+        embed = Engine(Embedder(self.model), self._precision)
+        if per == "video":
+            return {"features": self._run_on_clips(embed, video).mean((0, 1))[None].numpy()}
+        return window_features(self._windows(video), embed, per)
+
+    def _current_engine(self) -> Engine:
+        self._engine = self._engine.current(self.model)
+        return self._engine
+
+    def _run_on_clips(self, engine: Engine, video: Video) -> Tensor:
+        steps = self._info.preprocessing
+        prepare = Preprocessor(steps, engine.device)
+        return torch.cat([engine(prepare(clip)[None]).cpu() for clip in read_clips(video, steps)])
+
+    def _segments(self, windows: Windows, threshold: float) -> list[Segment]:
+        check_threshold(threshold)
+        return find_segments(windows, self._current_engine(), self.classes, threshold)
+
+    def _windows(self, video: str | PathLike[str]) -> Windows:
+        device = next(self.model.parameters()).device
+        return Windows(video, self._info.preprocessing, self._seconds(), device)
+
+    def _seconds(self) -> float:
+        if self.clip_seconds is None:
+            self.clip_seconds = ASSUMED_CLIP_SECONDS
+            print(
+                "The model does not say how long its training clips were; "
+                f"assuming clip_seconds {ASSUMED_CLIP_SECONDS:g}.",
+                file=sys.stderr,
+            )
+        require(0 < self.clip_seconds < math.inf, "clip_seconds", self.clip_seconds, "positive")
+        return self.clip_seconds
 
 
 def load(

@@ -1,0 +1,145 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tsm
+from tests.inference.model_files import noise, write_model, write_timed_video
+from tests.toys import ColourModel, colour_frames
+from tsm.cli import main
+from tsm.data import open_video, pyav_video
+from tsm.inference.labelled_video import class_activations
+from tsm.inference.timeline import Segment
+from tsm.inference.timeline_files import write_timeline
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SEGMENTS = [Segment(0, 1.5, "wave, then bow", 0.91234), Segment(3599.9996, 3725.25, "café", 0.5)]
+
+
+@pytest.fixture
+def colours():
+    recognizer = tsm.load(FIXTURES / "run_v1", "cpu", model=ColourModel())
+    recognizer.clip_seconds = 0.5
+    return recognizer
+
+
+@pytest.fixture(scope="module")
+def video(tmp_path_factory):
+    """Red for 2 s at 50 frames a second, one green frame for 5 s, blue for 3 s at 10."""
+    names = ["red"] * 100 + ["green"] + ["blue"] * 30
+    times = [*np.arange(100) / 50, 2, *(7 + np.arange(30) / 10)]
+    frames = [colour_frames(name)[0].numpy() for name in names]
+    return write_timed_video(tmp_path_factory.mktemp("timeline") / "colours.mkv", frames, times)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model") / "model.safetensors")
+
+
+def test_times_follow_a_variable_frame_rate(colours, video):
+    segments = colours.timeline(video)
+    assert [segment[:3] for segment in segments] == [
+        (0, pytest.approx(2), "red"),
+        (pytest.approx(2), pytest.approx(7), "green"),
+        (pytest.approx(7), pytest.approx(10), "blue"),
+    ]
+    for segment in segments:  # the windows at its ends see some of another colour
+        ((_, steady),) = colours.predict(colour_frames(segment.label), top_k=1)
+        assert 0.9 * steady < segment.confidence < steady
+
+
+def test_no_packet_is_decoded_twice(colours, monkeypatch):
+    numbers, decode = [], pyav_video.decode
+
+    def counted(stream, packet, number=None):
+        numbers.extend([] if packet is None else [number])
+        return decode(stream, packet, number)
+
+    monkeypatch.setattr(pyav_video, "decode", counted)
+    colours.timeline(FIXTURES / "videos/h264_long_gop.mp4")
+    assert 50 < len(numbers) == len(set(numbers))
+
+
+def test_doubt_and_a_background_class_leave_gaps(colours, video):
+    red, green, _ = colours.timeline(video, threshold=0.6)
+    assert red.end <= 2 < green.start
+    assert colours.timeline(video, threshold=1) == []
+    colours.classes[1] = "no action"
+    assert [segment.label for segment in colours.timeline(video)] == ["red", "blue"]
+
+
+@pytest.mark.parametrize("count", [1, 3, 17])
+def test_a_video_within_one_clip_gets_the_prediction(model, count, device, tmp_path):
+    video = write_timed_video(tmp_path / "short.mkv", noise(count), np.arange(count) / 10)
+    recognizer = tsm.load(model, device)
+    (segment,), ((label, probability),) = recognizer.timeline(video), recognizer.predict(video, 1)
+    assert segment == (0, pytest.approx(count / 10), label, pytest.approx(probability, abs=1e-5))
+
+
+@pytest.mark.parametrize("suffix", [".json", ".csv", ".srt", ".vtt"])
+def test_files_are_as_in_version_1(suffix, tmp_path):
+    write_timeline(tmp_path / f"timeline{suffix}", "day.mp4", SEGMENTS, 4000)
+    stored = FIXTURES / f"timeline_v1/timeline{suffix}"
+    assert (tmp_path / stored.name).read_text("utf-8") == stored.read_text("utf-8")
+
+
+def test_class_names_stay_text(tmp_path):
+    name = "=1+1 <b>&{\\an8}\n\n--> $\\nonsense$"
+    for suffix in ".json", ".csv", ".srt", ".vtt", ".svg":
+        write_timeline(tmp_path / f"t{suffix}", "$\\x$.mp4", [Segment(0, 1, name, 0.5)], 1)
+    assert json.loads((tmp_path / "t.json").read_text())["segments"][0]["label"] == name
+    with (tmp_path / "t.csv").open(newline="") as file:
+        assert [row["label"] for row in csv.DictReader(file)] == [f"'{name}"]
+    for subtitles in "t.srt", "t.vtt":
+        text = (tmp_path / subtitles).read_text("utf-8")
+        assert "<b>" not in text and text.count("-->") == 1 and text.endswith("$ 50%\n\n")
+    assert "{\\an8}" not in (tmp_path / "t.srt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("classes", [0, 400])
+def test_the_plot_keeps_a_readable_size(classes, tmp_path):
+    segments = [Segment(n, n + 1, f"class {n}", 0.5) for n in range(classes)]
+    write_timeline(tmp_path / "1.png", "day.mp4", segments, 400)
+    with open_video(tmp_path) as plot:
+        assert plot.read([0]).shape[1] < 1200
+
+
+def test_the_heat_map_is_the_class_activation_map(model):
+    network, clip = tsm.load(model, "cpu").model, torch.randn(1, 4, 3, 64, 64)
+    features = network.backbone.forward_features(clip[0])
+    expected = torch.einsum("tchw,c->thw", features, network.classifier.weight[1]).relu()
+    torch.testing.assert_close(class_activations(network, clip, {1})[1], expected / expected.max())
+
+
+def test_the_copy_keeps_each_frame_its_time_and_its_colour(model, tmp_path, capsys):
+    times = [0, 0.02, 0.04, 1.5, 1.6, 4.3, 4.4]
+    frames = np.full((len(times), 91, 161, 3), (200, 40, 40), np.uint8)
+    video, copy = write_timed_video(tmp_path / "odd.mkv", frames, times), tmp_path / "copy.mp4"
+    arguments = ["timeline", str(model), str(video), "--json", "--out", str(copy)]
+    assert main(arguments) == 0
+    assert json.loads(capsys.readouterr().out)["segments"][-1]["end"] == 4.5
+    with open_video(copy) as reader:
+        assert reader.times == pytest.approx(times, abs=1e-4)
+        pixels = reader.read(range(len(times))).int()
+    assert (pixels[:, -5, -5] - torch.tensor([200, 40, 40])).abs().max() < 8
+    assert (pixels[:, :20, :40, 1].amax(dim=(1, 2)) > 150).all()  # the white caption
+    assert main(arguments) == 1
+    assert "copy.mp4 exists" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--threshold 50", "threshold must be from 0 to 1"),
+        ("--clip_seconds 0", "clip_seconds must be positive"),
+        ("--clip_seconds 1e-9", "too short"),
+        ("--out x.txt", "must end in .json or .csv"),
+    ],
+)
+def test_mistakes_are_named(model, video, flags, message, capsys):
+    assert main(["timeline", str(model), str(video), *flags.split()]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,52 @@
+"""Find when each action happens in a long video."""
+
+from typing import cast
+
+from jsonargparse import ArgumentParser, Namespace
+
+from tsm.commands import add_model_arguments
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("VIDEO", help="A video file of any length.")
+    add(
+        "--out",
+        nargs="+",
+        metavar="FILE",
+        help="New files: .json, .csv, subtitles (.srt, .vtt), a plot (.png, .svg, .pdf), "
+        "or a copy of the video with labels and a heat map (.mp4).",
+    )
+    add("--threshold", type=float, metavar="P", help="Below this probability, no action.")
+    add("--clip_seconds", type=float, metavar="S", help="The window; by default as in training.")
+    add("--json", action="store_true", help="Print JSON.")
+
+
+def run(arguments: Namespace) -> int:
+    from tsm.checkpoints.new_file import new_file
+    from tsm.inference import load
+    from tsm.inference.timeline_files import PLOTS, TEXTS, as_json, caption, clock, write_timeline
+
+    paths = [new_file(name, *TEXTS, *PLOTS, ".mp4") for name in arguments.get("out") or []]
+    precision = arguments.get("precision", "auto")
+    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
+    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    windows = recognizer._windows(arguments.VIDEO)
+    segments = recognizer._segments(windows, arguments.get("threshold", 0.0))
+
+    for path in sorted(paths, key=lambda path: path.suffix.lower() == ".mp4"):
+        if path.suffix.lower() == ".mp4":
+            from tsm.inference.labelled_video import write_labelled_video
+            from tsm.models.network import TSM
+
+            model = cast(TSM, recognizer.model)
+            write_labelled_video(path, windows, segments, model, recognizer._info)
+        else:
+            write_timeline(path, arguments.VIDEO, segments, windows.edges[-1])
+    if arguments.get("json"):
+        print(as_json(arguments.VIDEO, segments))
+    else:
+        for segment in segments:
+            print(clock(segment.start), clock(segment.end), caption(segment), sep="  ")
+    return 0

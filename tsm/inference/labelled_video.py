@@ -1,0 +1,105 @@
+"""Copies a video with its timeline's labels and a heat map of what the model looked at."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from matplotlib import colormaps, font_manager
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from tsm.checkpoints.model_file import ModelInfo
+from tsm.data.atomic import replacing
+from tsm.data.augmentation import centre_view
+from tsm.errors import TSMError
+from tsm.inference.timeline import Segment
+from tsm.inference.timeline_files import caption
+from tsm.inference.windows import Windows, pictures_in_order
+from tsm.models.network import TSM
+
+TICK = Fraction(1, 90_000)
+HEAT_OPACITY = 0.55
+BT601 = 6  # what RGB is converted with; unless told, players assume BT.709 for large frames
+
+
+def write_labelled_video(
+    path: Path, windows: Windows, segments: list[Segment], model: TSM, info: ModelInfo
+) -> None:
+    """H.264 without sound, each frame at its original time."""
+    shown: list[Segment | None] = [None] * (len(windows.edges) - 1)
+    for segment in segments:
+        first, stop = np.searchsorted(windows.edges, [segment.start, segment.end])
+        shown[first:stop] = [segment] * (stop - first)
+    labels = [None if segment is None else info.classes.index(segment.label) for segment in shown]
+    heat_maps, slot = _heat_maps(windows, labels, model), -1
+
+    try:
+        with replacing(path) as file, av.open(file, "w", "mp4") as container:
+            rate = Fraction(len(windows.times) / windows.edges[-1]).limit_denominator(1001)
+            stream = container.add_stream("h264", rate, {"preset": "veryfast"}, time_base=TICK)
+            stream.codec_context.colorspace = BT601
+            pictures = pictures_in_order(windows.video, list(range(len(windows.times))))
+            for time, picture in zip(windows.times, pictures, strict=True):
+                height, width = picture.shape[:2]
+                if slot < 0:
+                    stream.width, stream.height = width + width % 2, height + height % 2
+                while time >= windows.edges[slot + 1]:
+                    slot, heat, overlay = slot + 1, next(heat_maps), None
+                image, current = Image.fromarray(picture), shown[slot]
+                if current:
+                    overlay = overlay or _overlay(image.size, caption(current), heat, info)
+                    image.paste(overlay, mask=overlay)
+                frame = av.VideoFrame.from_image(image)
+                frame.pts, frame.time_base = round(time / TICK), TICK
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+    except av.FFmpegError as error:
+        raise TSMError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _heat_maps(windows: Windows, labels: list[int | None], model: TSM) -> Iterator[np.ndarray]:
+    """For each slot, from 0 to 1, how much each place speaks for the slot's label."""
+    done = 0
+    for first, clip in windows.slide(windows.length):
+        wanted = labels[first : first + windows.length]
+        maps = class_activations(model, clip, {label for label in wanted if label is not None})
+        for offset in range(done - first, windows.length):
+            label = wanted[offset]
+            heat = torch.zeros(1, 1, 1) if label is None else maps[label]
+            yield heat[offset * len(heat) // windows.length].numpy()
+        done = first + windows.length
+
+
+def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, Tensor]:
+    """Grad-CAM `[T, h, w]`. Under the plain average head, that is the class activation map."""
+    with torch.no_grad():
+        features = model.backbone.forward_features(model.frames_of(clip))
+    maps = {}
+    with torch.enable_grad():
+        logits = model.classify(model.backbone.forward_head(features.requires_grad_()))[0]
+        for label in labels:
+            (weights,) = torch.autograd.grad(logits[label], features, retain_graph=True)
+            heat = (weights * features.detach()).sum(1).relu().cpu()
+            maps[label] = heat / heat.max().clamp_min(torch.finfo(heat.dtype).tiny)
+    return maps
+
+
+def _overlay(size: tuple[int, int], text: str, heat: np.ndarray, info: ModelInfo) -> Image.Image:
+    width, height = size
+    view = centre_view(height, width, info.preprocessing.crop_scale)
+    smooth = Image.fromarray(heat).resize((view.width, view.height), Image.Resampling.BICUBIC)
+    strength = np.asarray(smooth).clip(0, 1)
+    colours = colormaps["turbo"](strength, alpha=HEAT_OPACITY * strength, bytes=True)
+    overlay = Image.new("RGBA", size)
+    overlay.paste(Image.fromarray(colours), (view.left, view.top))
+
+    # Characters are about 0.6 times as wide as high, and the caption must fit.
+    points = max(8, min(height // 16, int(width / (0.6 * len(text) + 1))))
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), points)
+    ImageDraw.Draw(overlay).text(
+        (points // 2, points // 2), text, "white", font, stroke_width=2, stroke_fill="black"
+    )
+    return overlay
