@@ -7,3 +7,4 @@ model:
   shift: past_first
   stem: im2col
   heads: [context, adaptive, attention]
+  fused: false  # or the shift would run inside the BatchNorm kernels, not as its own

@@ -51,8 +51,9 @@ struct Tile {
 // Threads: one for each channel and column of a tile of the image. The block walks down the rows of
 // windows over its tile, fetching the next into shared memory while it sums the last. A thread holds
 // the sums of the ROWS pixels under the current window, and writes each as the window leaves it.
-// Windows are not dilated, and at most ROWS high.
-template <typename T, int N, int ROWS>
+// Windows are not dilated, and at most ROWS high; with SQUARE they are exactly ROWS by ROWS, which
+// halves the instructions.
+template <typename T, int N, int ROWS, bool SQUARE>
 __global__ void __launch_bounds__(512)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
                  Index channels, ImageStrides strides, Tile tile) {
@@ -66,7 +67,8 @@ __global__ void __launch_bounds__(512)
     const Index bottom = min(top + tile.rows, down.pixels.value) - 1;
 
     // What to fetch from a row of windows: a run from each, or one run if it has all the channels.
-    const int tap_rows = down.taps.value, tap_columns = across.taps.value;
+    const int tap_rows = SQUARE ? ROWS : down.taps.value;
+    const int tap_columns = SQUARE ? ROWS : across.taps.value;
     const int taps = tap_rows * tap_columns;
     const Index window_length = channels * taps;
     const Index left_window = first_window(across, left);
@@ -79,18 +81,25 @@ __global__ void __launch_bounds__(512)
     const Index line_packs = across.windows.value * window_length / N;
     const int pitch = tile.window_pitch, buffer_length = tile.buffer_length;
     T* const buffers = reinterpret_cast<T*>(shared_memory);
-    cols += image * down.windows.value * line_packs + first / N;
     const unsigned team = clamp(Index(run_packs), 1, blockDim.x), teams = blockDim.x / team;
-    const int first_run = threadIdx.x < teams * team ? threadIdx.x / team : runs;
+    const int first_run = threadIdx.x / team, first_pack = threadIdx.x % team;
+    const bool fetches = first_run < teams && first_pack < run_packs;
+    const int own_runs = fetches && first_run < runs ? (runs - 1 - first_run) / teams + 1 : 0;
+    const Index run_step = window_length / N, own_packs = run_packs - first_pack;
+    const Index own_first = image * down.windows.value * line_packs + first / N + first_pack +
+                            min(first_run, runs) * run_step;
     auto fetch = [&](Index window_row) {
-        auto* buffer = reinterpret_cast<Pack<T, N>*>(buffers + (window_row & 1) * buffer_length);
+        auto* to = reinterpret_cast<Pack<T, N>*>(buffers + (window_row & 1) * buffer_length) +
+                   (first_run * (pitch / N) + first_pack);
+        Index from = own_first + window_row * line_packs;
 #pragma unroll 1
-        for (int run = first_run; run < runs; run += teams) {
-            const Pack<T, N>* from = cols + (window_row * line_packs + run * (window_length / N));
+        for (int run = 0; run < own_runs; ++run, to += teams * (pitch / N)) {
+            start_copy(to, cols + from);
 #pragma unroll 1
-            for (unsigned pack = threadIdx.x % team; pack < run_packs; pack += team) {
-                start_copy(buffer + run * (pitch / N) + pack, from + pack);
+            for (int pack = team; pack < own_packs; pack += team) {
+                start_copy(to + pack, cols + (from + pack));
             }
+            from += min(teams, unsigned(runs)) * run_step;
         }
     };
 

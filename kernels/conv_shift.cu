@@ -67,9 +67,8 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
                 }
             }
         }
-        if (!BACKWARD) return;
 #pragma unroll 1
-        for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        for (int distance = BACKWARD ? lanes / 2 : 0; distance > 0; distance /= 2) {
 #pragma unroll
             for (int t = 0; t < N; ++t) {
                 if (!TAPS || exists(t)) shares[t] += __shfl_xor_sync(~0u, shares[t], distance);
@@ -77,7 +76,9 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
         }
 #pragma unroll
         for (int t = 0; t < N; ++t) {
-            if (has_row && lane == 0 && exists(t)) grad_y[team * taps + half - offset - t] = shares[t];
+            if (BACKWARD && has_row && lane == 0 && exists(t)) {
+                grad_y[team * taps + half - offset - t] = shares[t];
+            }
         }
     };
     if (reach > 0) slide(-reach * N, true);

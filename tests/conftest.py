@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.ops import emulator
-from tsm.ops import _dispatch
+from tsm.ops import _batch_norm_launch, _dispatch
 from tsm.ops._runtime import Kernel
 
 settings.register_profile(
@@ -72,6 +72,7 @@ def backend(request, monkeypatch):
             pytest.skip("needs Linux and g++ 12 or later, to run the kernels on a CPU")
         emulator.register_on_cpu()
         monkeypatch.setattr(_dispatch, "has_kernels", lambda x: True)
+        monkeypatch.setattr(_batch_norm_launch, "_processors", lambda device: 6)
         launch = emulator.launch
 
     def recorded_launch(kernel, *args, **options):

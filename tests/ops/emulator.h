@@ -47,6 +47,23 @@ T max(T a, T b) {
     return a < b ? b : a;
 }
 
+struct double2 {
+    double x, y;
+};
+
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+
+inline void __threadfence() {}
+
+template <typename T>
+T __ldcg(const T* address) {
+    return *address;
+}
+
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+    return std::exchange(*address, *address >= last ? 0 : *address + 1);
+}
+
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
@@ -121,6 +138,17 @@ bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** val
 }  // namespace emulator
 
 inline void __syncthreads() { swapcontext(&emulator::contexts[threadIdx.x], &emulator::scheduler); }
+
+inline bool __syncthreads_or(bool vote) {
+    static bool any;
+    any = false;
+    __syncthreads();
+    any |= vote;
+    __syncthreads();
+    vote = any;
+    __syncthreads();
+    return vote;
+}
 
 template <typename T>
 T __shfl_xor_sync(unsigned, T value, int distance) {

@@ -14,6 +14,7 @@ from tsm.ops._runtime import (
     SCALARS,
     THREADS,
     Kernel,
+    Variant,
     ceil_div,
     divisor,
     divisor_fields,
@@ -32,9 +33,17 @@ from tsm.ops._windows import (
 )
 
 _HEIGHTS = (4, 8, 16)
+_SQUARES = (3, 7, 16)
 _DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
 _TILED_KERNEL = Kernel(
-    "col2im", "col2im_tiled", [(*variant, rows) for variant in SCALAR_PACKS for rows in _HEIGHTS]
+    "col2im",
+    "col2im_tiled",
+    [(*variant, rows, "false") for variant in SCALAR_PACKS for rows in _HEIGHTS]
+    + [
+        (name, PACK_BYTES // dtype.itemsize, side, "true")
+        for dtype, name in SCALARS.items()
+        for side in _SQUARES
+    ],
 )
 _TILE_BYTES = 48 * 1024
 _TILE_THREADS = 512
@@ -47,8 +56,7 @@ class _Tile(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    pack: int
-    height: int
+    variant: Variant
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,13 +102,14 @@ def _plan(
         ceil_div(across.pixels, columns),
         ceil_div(down.pixels, rows),
     )
+    square = down.taps == across.taps in _SQUARES and pack * itemsize == PACK_BYTES
+    height = min(height for height in _HEIGHTS if height >= down.taps)
     return _Tile(
         struct(*divisor_fields(*counts), channels, rows, columns, pitch, buffer_length),
         blocks=images * math.prod(counts),
         threads=32 * ceil_div(channels * columns, 32),
         shared_bytes=shared_bytes,
-        pack=pack,
-        height=min(height for height in _HEIGHTS if height >= down.taps),
+        variant=(pack, down.taps, "true") if square else (pack, height, "false"),
     )
 
 
@@ -134,7 +143,7 @@ def launch(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
         )
     else:
         _TILED_KERNEL.launch(
-            (SCALARS[x.dtype], tile.pack, tile.height),
+            (SCALARS[x.dtype], *tile.variant),
             tile.blocks,
             *(cols, x, axis_struct(down), axis_struct(across), channels, strides_struct(x)),
             tile.struct,

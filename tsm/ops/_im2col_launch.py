@@ -44,8 +44,8 @@ _TILED_KERNEL = Kernel(
         for written in pack_widths(size)
     ],
 )
-_TILE_BYTES = 32 * 1024
-_WRITTEN_BYTES = 128 * 1024  # larger tiles finish too unevenly
+_TILE_BYTES = 16 * 1024
+_WRITTEN_BYTES = 64 * 1024  # larger tiles finish too unevenly
 _TILE_ROWS = 8
 _TILE_PLANES = 16
 

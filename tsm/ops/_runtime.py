@@ -39,6 +39,9 @@ class _Stream(NamedTuple):
     ptr: int
 
 
+_stream = functools.lru_cache(maxsize=64)(_Stream)
+
+
 class Kernel:
     """A kernel template in `kernels/<file>.cu`, with every variant that may be launched."""
 
@@ -83,7 +86,7 @@ class Kernel:
         try:
             key = (variant, index_type(extent), device)
             kernel = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key[:2]))
-            stream = _Stream(torch._C._cuda_getCurrentRawStream(device))
+            stream = _stream(torch._C._cuda_getCurrentRawStream(device))
             kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
         finally:
             torch.cuda._maybe_exchange_device(previous)
@@ -143,6 +146,17 @@ def pack_widths(size: int) -> list[int]:
 
 FLOAT_WORD_PACKS = [(WORDS[size], n) for size in (2, 4, 8) for n in pack_widths(size)]
 SCALAR_PACKS = [(name, n) for dtype, name in SCALARS.items() for n in pack_widths(dtype.itemsize)]
+WHOLE_PACKS = {
+    dtype: (SCALARS[dtype], PACK_BYTES // dtype.itemsize)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32)
+}
+"""The variants of the kernels inside a ResNet, which take what `packed_nhwc` returns."""
+
+
+def packed_nhwc(x: Tensor) -> Tensor:
+    """Dense, channels_last and starting at a whole pack."""
+    x = x.contiguous(memory_format=torch.channels_last)
+    return x.clone() if x.data_ptr() % PACK_BYTES else x
 
 
 def pack_width(x: Tensor, *lengths: int) -> int:
@@ -151,8 +165,10 @@ def pack_width(x: Tensor, *lengths: int) -> int:
 
 
 def struct(*fields: int) -> np.void:
-    """A C struct of 64-bit integers, none negative, which CuPy passes by value."""
-    return np.array(fields, dtype=np.uint64).view(_struct_type(len(fields)))[0]
+    """A C struct of 64-bit integers, which CuPy passes by value."""
+    return np.array([field % 2**64 for field in fields], np.uint64).view(_struct_type(len(fields)))[
+        0
+    ]
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Temporal shift: some channels of each frame come from the frames before and after it."""
 
+import functools
+import math
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +13,17 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.ops._checks import check_int, check_tensor
 from tsm.ops._dispatch import apply, define, memory_format_of, uses_kernels
-from tsm.ops._runtime import FLOAT_WORD_PACKS, THREADS, WORDS, Kernel, ceil_div, divisor, pack_width
+from tsm.ops._runtime import (
+    FLOAT_WORD_PACKS,
+    PACK_BYTES,
+    THREADS,
+    WORDS,
+    Kernel,
+    Variant,
+    ceil_div,
+    divisor_fields,
+    struct,
+)
 
 Direction = Literal["past_first", "future_first", "causal"]
 
@@ -28,10 +40,28 @@ def group_ends(channels: int, shift_ratio: float) -> tuple[int, int]:
     return int(width), int(2 * width)
 
 
+class Groups(NamedTuple):
+    """A shift, worked out for some number of channels. By default nothing moves."""
+
+    num_segments: int = 1
+    ends: tuple[int, int] = (0, 0)
+    steps: tuple[int, int] = (0, 0)
+
+    @property
+    def moving_channels(self) -> int:
+        return self.ends[1 if self.steps[1] else 0]
+
+
 def reference(
     x: Tensor, num_segments: int, shift_ratio: float, first_step: int, second_step: int
 ) -> Tensor:
-    first_end, second_end = group_ends(guard_scalar(int(x.shape[1])), guard_scalar(shift_ratio))
+    ends = group_ends(guard_scalar(int(x.shape[1])), guard_scalar(shift_ratio))
+    return move_groups(x, num_segments, ends, (first_step, second_step))
+
+
+def move_groups(
+    x: Tensor, num_segments: int, ends: tuple[int, int], steps: tuple[int, int]
+) -> Tensor:
     clips = x.reshape(x.shape[0] // num_segments, num_segments, *x.shape[1:])
 
     def moved(group: Tensor, step: int) -> Tensor:
@@ -39,9 +69,9 @@ def reference(
         return torch.cat([edge, group, edge], dim=1).narrow(1, 1 + step, num_segments)
 
     groups = [
-        moved(clips[:, :, :first_end], first_step),
-        moved(clips[:, :, first_end:second_end], second_step),
-        clips[:, :, second_end:],
+        moved(clips[:, :, : ends[0]], steps[0]),
+        moved(clips[:, :, ends[0] : ends[1]], steps[1]),
+        clips[:, :, ends[1] :],
     ]
     shifted = torch.cat([group.flatten(0, 1) for group in groups], dim=1)
     return shifted.contiguous(memory_format=memory_format_of(x))
@@ -51,29 +81,35 @@ def _allocate(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x, memory_format=memory_format_of(x))
 
 
-def _launch(
-    x: Tensor, num_segments: int, shift_ratio: float, first_step: int, second_step: int
-) -> Tensor:
-    out = _allocate(x)
-    if out.numel() == 0:
-        return out
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    shape: torch.Size,
+    memory_format: torch.memory_format,
+    itemsize: int,
+    misalignment: int,
+    *settings: Any,
+) -> tuple[Variant, int, np.void]:
+    """The variant, the blocks and the kernel's `Plan`. Cached, as it costs more than the launch."""
+    frames, channels, height, width = shape
+    num_segments, shift_ratio, *steps = settings
+    channel_length = 1 if memory_format == torch.channels_last else height * width
+    row_length = channels * channel_length
+    pack = math.gcd(PACK_BYTES, misalignment, row_length * itemsize) // itemsize
+    packs = shape.numel() // pack
+    ends = [end * channel_length for end in group_ends(channels, shift_ratio)]
+    divisors = divisor_fields(packs // frames, row_length // pack, num_segments)
+    plan = struct(*divisors, packs, *ends, *steps)
+    return (WORDS[itemsize], pack), ceil_div(packs, THREADS), plan
+
+
+def _launch(x: Tensor, *settings: Any) -> Tensor:
     memory_format = memory_format_of(x)
     x = x.contiguous(memory_format=memory_format)
-    frames, channels, height, width = x.shape
-    channel_length = 1 if memory_format == torch.channels_last else height * width
-    first_end, second_end = group_ends(channels, shift_ratio)
-    pack = pack_width(x, channels * channel_length)
-    packs = x.numel() // pack
-    _KERNEL.launch(
-        (WORDS[x.itemsize], pack),
-        ceil_div(packs, THREADS),
-        *(x, out, packs),
-        divisor(packs // frames),
-        divisor(channels * channel_length // pack),
-        divisor(num_segments),
-        *(first_end * channel_length, second_end * channel_length, first_step, second_step),
-        extent=x.numel(),
-    )
+    out = torch.empty_like(x, memory_format=memory_format)
+    if extent := x.numel():
+        layout = (x.shape, memory_format, x.itemsize, x.data_ptr() % PACK_BYTES)
+        variant, blocks, plan = _plan(*layout, *settings)
+        _KERNEL.launch(variant, blocks, x, out, plan, extent=extent)
     return out
 
 

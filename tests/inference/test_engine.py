@@ -1,0 +1,106 @@
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models.networks import small_tsm
+from tests.ops.checks import assert_same, on_gpu, on_kernels
+from tsm.inference.engine import Engine, infer
+from tsm.models import folded
+
+CASES = {
+    "basic": {},
+    "bottleneck": {"backbone": "resnet26", "shift": "future_first"},
+    "resnext": {"backbone": "resnext50_32x4d", "shift": "causal"},
+    "resnet-d": {"backbone": "resnet18d", "shift": "none"},
+    "ragged groups": {"shift_ratio": 0.1},
+    "all ops": {"stem": "im2col", "heads": ["context", "adaptive", "attention"]},
+    "mobilenet": {"backbone": "mobilenetv2_050"},
+}
+
+
+def error(logits, model, clips):
+    truth = infer(deepcopy(model).double(), clips.double())
+    return ((logits - truth).norm() / truth.norm()).item()
+
+
+@on_kernels
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_plain_module(backend, case, monkeypatch):
+    model = small_tsm(**CASES[case]).to(backend.device)
+    before = deepcopy(model.state_dict())
+    engine = Engine(model, "fp32")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for in_place_bytes, width in [(0, 34), (2**24, 36), (2**24, 36), (2**24, 36)]:
+            monkeypatch.setattr(folded, "_IN_PLACE_BYTES", in_place_bytes)
+            clips = torch.randn(2, 3, 3, 19, width, device=backend.device)
+            assert error(engine(clips), model, clips) < 1e-5
+    assert_same(model.state_dict(), before)
+    assert all(module.training for module in model.modules())
+    assert "batch_norm_statistics" not in backend.launched
+    if case == "basic":
+        backend.assert_ran("stem_cells", "stem_max_pool", "shift_in_place")
+
+
+@on_gpu
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+@pytest.mark.parametrize("case", ["bottleneck", "resnext", "all ops"])
+def test_half_precision_is_as_close_to_float64_as_autocast(backend, case, precision):
+    model, clips = small_tsm(**CASES[case]).cuda(), torch.randn(4, 3, 3, 96, 96, device="cuda")
+    engine = Engine(model, precision)
+    model.fused = False
+    stock = error(Engine(model, precision)(clips), model, clips)
+    assert error(engine(clips), model, clips) <= 2 * stock
+
+
+@on_gpu
+def test_small_batches_replay_a_graph_from_any_thread_and_stream(backend):
+    engine = Engine(small_tsm().cuda())
+    inputs = torch.randn(8, 1, 3, 3, 32, 32, device="cuda")
+    expected = [engine._run(clips) for clips in inputs]
+    with torch.inference_mode():
+        engine(inputs[0]), engine(inputs[0])
+    torch.cuda.synchronize()
+    backend.launched.clear()
+
+    def on_own_stream(clips):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return engine(clips).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(on_own_stream, inputs)), [logits.cpu() for logits in expected])
+    assert not backend.launched
+
+
+@on_gpu
+def test_a_hook_runs_at_every_call(backend):
+    model, calls = small_tsm().cuda(), []
+    model.backbone.layer4.register_forward_hook(lambda *_: calls.append(1))
+    engine = Engine(model)
+    for _ in range(4):
+        engine(torch.randn(1, 3, 3, 32, 32, device="cuda"))
+    assert len(calls) == 4
+
+
+CHANGES = {
+    "through data": lambda model, clips: model.backbone.conv1.weight.data.mul_(2),
+    "running statistics": lambda model, clips: model(clips),
+    "loaded": lambda model, clips: model.load_state_dict(small_tsm().state_dict()),
+    "new module": lambda model, clips: setattr(model.backbone.layer1[0], "act1", nn.Tanh()),
+    "hook": lambda model, clips: model.backbone.bn1.register_forward_hook(lambda m, x, y: -y),
+    "setting": lambda model, clips: setattr(model.backbone.layer1[0].bn1, "eps", 1.0),
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("change", CHANGES)
+def test_notices_that_the_model_has_changed(backend, change):
+    model = small_tsm().to(backend.device)
+    clips = torch.randn(1, 3, 3, 16, 16, device=backend.device)
+    engine = Engine(model, "fp32")
+    assert engine.current(model) is engine
+    CHANGES[change](model, clips)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert error(engine.current(model)(clips), model, clips) < 1e-5

@@ -1,0 +1,14 @@
+import tsm
+from tests.models.weights import randomised
+
+
+def small_tsm(backbone="resnet18", **options):
+    """Three frames, random weights, and residual branches damped as training damps them.
+
+    Undamped, a deep network is chaotic, and rounding alone scrambles its gradients.
+    """
+    model = randomised(tsm.TSM(16, backbone, num_segments=3, **options))
+    for block in model.modules():
+        if hasattr(block, "bn2") and "resne" in backbone:
+            getattr(block, "bn3", block.bn2).weight.data *= 0.2
+    return model

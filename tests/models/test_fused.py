@@ -1,0 +1,191 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from timm.models.resnet import BasicBlock
+from torch import nn
+
+import tsm
+from tests.models.networks import small_tsm
+from tests.ops.checks import assert_same, on_gpu, on_kernels
+from tsm.inference.engine import Engine
+
+CASES = {
+    "basic": {},
+    "bottleneck": {"backbone": "resnet26", "shift": "future_first"},
+    "resnext": {"backbone": "resnext50_32x4d", "shift": "causal"},
+    "resnet-d": {"backbone": "resnet18d", "shift": "none"},
+    "ragged groups": {"shift_ratio": 0.1},
+    "some blocks": {"shift_blocks": ["layer1.1", "layer3.0"]},
+    "all ops": {"stem": "im2col", "heads": ["context", "adaptive", "attention"]},
+}
+
+
+def step(model, clips, dtype=torch.float32):
+    """By name: the logits, every gradient and every buffer."""
+    with torch.autocast(clips.device.type, dtype, enabled=dtype != torch.float32):
+        logits = model(clips)
+    (logits * torch.linspace(-8, 8, logits.numel()).to(logits).view_as(logits)).sum().backward()
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": logits.detach(), **grads, **dict(model.named_buffers())}
+
+
+def errors(results, truth):
+    assert results.keys() == truth.keys()
+    return {
+        name: ((results[name] - true).double().norm() / true.double().norm().clamp(1e-3)).item()
+        for name, true in truth.items()
+    }
+
+
+def assert_like_float64(model, clips, steps=1):
+    wide = deepcopy(model).double()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(steps):
+            results, truth = step(model, clips), step(wide, clips.double())
+    assert max(errors(results, truth).values()) < 1e-4
+
+
+def clips_on(device, height=19, width=38):
+    return torch.randn(2, 3, 3, height, width, device=device)
+
+
+@on_kernels
+@pytest.mark.parametrize("case", CASES)
+def test_the_two_paths_agree(backend, case):
+    assert_like_float64(small_tsm(**CASES[case]).to(backend.device), clips_on(backend.device))
+    backend.assert_ran("batch_norm_statistics", "batch_norm_pooled_grad", "stem_max_pool")
+    fused_pass = backend.launched[: backend.launched.index("batch_norm_pooled_grad")]
+    assert ("temporal_shift" in fused_pass) == (case == "ragged groups")
+
+
+@on_kernels
+def test_frozen_parts_and_accumulated_gradients(backend):
+    model = small_tsm().to(backend.device)
+    model.backbone.layer2.eval().requires_grad_(False)
+    model.backbone.layer3[0].bn1.eval()
+    model.backbone.layer4[0].conv1.requires_grad_(False)
+    assert_like_float64(model, clips_on(backend.device, 33, 36), steps=2)
+
+
+@on_kernels
+def test_the_input_gets_its_gradient(backend):
+    model, clips = small_tsm().to(backend.device).eval(), clips_on(backend.device).requires_grad_()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        (fused,) = torch.autograd.grad(model(clips).sum(), clips)
+        (wide,) = torch.autograd.grad(model.double()(clips.double()).sum(), clips)
+    assert (fused - wide).norm() < 1e-4 * wide.norm()
+
+
+@pytest.mark.parametrize(
+    ("backend", "backbone", "dtype", "side"),
+    [("emulated", "resnet18", torch.bfloat16, 34)]
+    + [
+        pytest.param("cuda", backbone, dtype, 96, marks=pytest.mark.gpu)
+        for backbone in ("resnet18", "resnet50")
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    ],
+    indirect=["backend"],
+    ids=str,
+)
+def test_as_close_to_float64_as_the_plain_path(backend, backbone, dtype, side):
+    fused = small_tsm(backbone).to(backend.device)
+    plain, wide = deepcopy(fused), deepcopy(fused).double()
+    plain.fused = False
+    clips = torch.randn(4, 3, 3, side, side, device=backend.device)
+    truth = step(wide, clips.double())
+    stock = errors(step(plain, clips, dtype), truth)
+    assert "batch_norm_apply" not in backend.launched
+    ours = errors(step(fused, clips, dtype), truth)
+    assert {name: (ours[name], stock[name]) for name in truth if ours[name] > 2 * stock[name]} == {}
+    backend.assert_ran("batch_norm_apply")
+
+
+class Doubled(BasicBlock):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def doubling(module, inputs, output):
+    return 2 * output
+
+
+CHANGES = {
+    "subclass": lambda net: setattr(net.layer2[1], "__class__", Doubled),
+    "block hook": lambda net: net.layer2[0].register_forward_hook(doubling),
+    "norm hook": lambda net: net.layer1[0].bn2.register_forward_hook(doubling),
+    "shift hook": lambda net: net.layer3[1].conv1.shift.register_forward_hook(doubling),
+    "stage hook": lambda net: net.layer4.register_forward_hook(doubling),
+    "stem hook": lambda net: net.maxpool.register_forward_hook(doubling),
+    "backbone hook": lambda net: net.register_forward_hook(doubling),
+    "own forward": lambda net: setattr(net.layer1[1].act2, "forward", torch.tanh),
+    "activation": lambda net: setattr(net.layer3[0], "act1", nn.SiLU()),
+    "extra child": lambda net: net.layer2.insert(1, nn.Softsign()),
+    "gate": lambda net: setattr(net.layer1[0], "se", nn.Softsign()),
+    "group norm": lambda net: setattr(net.layer2[0].downsample, "1", nn.GroupNorm(4, 128)),
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_nobodys_code_is_bypassed(backend, change):
+    model, clips = small_tsm().eval(), clips_on(backend.device, 16, 16)
+    CHANGES[change](model.backbone)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fused = model.to(backend.device)(clips)
+        folded = Engine(model, "fp32")(clips)
+        model.fused = False
+        plain = model(clips)
+    torch.testing.assert_close([fused, folded], [plain, plain], rtol=1e-4, atol=1e-4)
+    assert ("batch_norm_apply" in backend.launched) == (change != "backbone hook")
+
+
+@on_kernels
+def test_says_which_path_it_takes(backend):
+    model = small_tsm()
+    model.backbone.layer1[0].register_forward_hook(doubling)
+    assert "7 of 8 blocks fused" in model.describe(backend.device)
+    model.fused = False
+    assert "plain path" in model.describe(backend.device)
+    assert "plain path" in tsm.TSM(3, "mobilenetv2_050").describe(backend.device)
+
+
+@on_kernels
+def test_the_plain_path_has_double_backward(backend):
+    model, clips = (
+        small_tsm(fused=False).to(backend.device),
+        clips_on(backend.device).requires_grad_(),
+    )
+    (grad,) = torch.autograd.grad(model(clips).sum(), clips, create_graph=True)
+    grad.square().sum().backward()
+    assert model.backbone.conv1.weight.grad.norm() > 0
+
+
+@on_gpu
+def test_a_step_repeats_bit_for_bit_with_no_sync(backend):
+    model, clips = small_tsm().cuda(), clips_on("cuda", 64, 64)
+    first, second = (step(deepcopy(model), clips, torch.bfloat16) for _ in range(2))
+    assert_same(first, second)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda"):
+            model(clips).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+def test_works_under_ddp(backend, tmp_path):
+    model, clips = small_tsm().cuda(), clips_on("cuda", 64, 64)
+    alone = deepcopy(model)
+    store = f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("nccl", store, rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):
+            results, expected = (step(each, clips, torch.bfloat16) for each in (wrapped, alone))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same(list(results.values()), list(expected.values()))
+    backend.assert_ran("batch_norm_input_grad")

@@ -1,0 +1,181 @@
+"""Reads a timm ResNet as the parts that the fused and the folded paths compute.
+
+A module is recognised only if it is of exactly the known type, and nothing is attached to it.
+Whatever is not recognised gets called, so nobody's own code is ever bypassed.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from tsm.models.shift import ShiftedConv2d
+from tsm.ops._batch_norm import CHANNEL_UNIT
+from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
+
+_DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}
+
+
+class Layer(NamedTuple):
+    conv: nn.Conv2d
+    norm: nn.BatchNorm2d
+
+
+class Block(NamedTuple):
+    shift: TemporalShift | None
+    layers: list[Layer]
+    downsample: Layer | None
+    pool: nn.Module | None
+    """ResNet-D has one before the downsampling convolution."""
+
+    def groups(self, x: Tensor) -> Groups | None:
+        """The shift of a tensor with x's frames and channels, if it moves whole packs."""
+        if self.shift is None or len(x) % self.shift.num_segments:
+            return None
+        shift = self.shift
+        return _groups(x.shape[1], shift.num_segments, shift.shift_ratio, shift.direction)
+
+
+class Stem(NamedTuple):
+    conv: Any
+    norm: nn.BatchNorm2d
+    is_standard: bool
+    """Whether `conv` is the usual 7x7 convolution of three colours."""
+
+
+class Parts(NamedTuple):
+    stem: Stem | None
+    stem_modules: list[nn.Module]
+    stages: list[list[Block | nn.Module]]
+
+    @property
+    def blocks(self) -> Iterator[Block | nn.Module]:
+        return (block for stage in self.stages for block in stage)
+
+
+def read_resnet(backbone: Any) -> Parts | None:
+    if not _is(backbone, ResNet) or backbone.grad_checkpointing or has_global_hooks():
+        return None
+    children = backbone._modules
+    stem = [children[name] for name in ("conv1", "bn1", "act1", "maxpool")]
+    stages = [children[f"layer{number}"] for number in range(1, 5)]
+    return Parts(
+        _read_stem(*stem),
+        stem,
+        [
+            [_read_block(block) or block for block in stage]
+            if _is(stage, nn.Sequential)
+            else [stage]
+            for stage in stages
+        ],
+    )
+
+
+def has_global_hooks() -> bool:
+    return torch_module._has_any_global_hook()
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+    )
+
+
+def _is(module: Any, kind: type) -> bool:
+    return bool(type(module) is kind) and is_bare(module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _groups(channels: int, num_segments: int, shift_ratio: float, direction: str) -> Groups | None:
+    ends = group_ends(channels, shift_ratio)
+    if not ends[0] or any(end % CHANNEL_UNIT for end in ends):
+        return None
+    return Groups(num_segments, ends, STEPS[direction])
+
+
+def _read_stem(conv: Any, norm: Any, act: nn.Module, pool: Any) -> Stem | None:
+    is_usual_pool = (
+        _is(pool, nn.MaxPool2d)
+        and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (3, 2, 1, 1)
+        and not (pool.ceil_mode or pool.return_indices)
+    )
+    if not (_is_norm(norm) and _is(act, nn.ReLU) and is_usual_pool):
+        return None
+    is_standard = (
+        _is_conv(conv)
+        and conv.weight.shape[1:] == (3, 7, 7)
+        and (conv.stride, conv.padding, conv.dilation, conv.groups) == ((2, 2), (3, 3), (1, 1), 1)
+    )
+    return Stem(conv, norm, is_standard)
+
+
+def _read_block(block: Any) -> Block | None:
+    depth, children = _DEPTHS.get(type(block)), block._modules
+    if (
+        depth is None
+        or not is_bare(block)
+        or children.get("se") is not None
+        or children.get("drop_path") is not None
+    ):
+        return None
+    if not (_is(children["aa"], nn.Identity) and _is(children["drop_block"], nn.Identity)):
+        return None
+    layers, shift = [], None
+    for number in range(1, depth + 1):
+        conv, norm, kind = children[f"conv{number}"], children[f"bn{number}"], nn.Conv2d
+        if number == 1 and type(conv) is ShiftedConv2d and _is(conv.shift, TemporalShift):
+            shift, kind = conv.shift, ShiftedConv2d
+        if not (_is_conv(conv, kind) and _is_norm(norm) and _is(children[f"act{number}"], nn.ReLU)):
+            return None
+        layers.append(Layer(conv, norm))
+
+    if (downsample := children.get("downsample")) is None:
+        return Block(shift, layers, None, None)
+    if not _is(downsample, nn.Sequential) or len(downsample) not in (2, 3):
+        return None
+    *pools, conv, norm = downsample
+    pool = next((pool for pool in pools if not _is(pool, nn.Identity)), None)
+    if not (_is_conv(conv) and _is_norm(norm) and (pool is None or _is(pool, nn.AvgPool2d))):
+        return None
+    return Block(shift, layers, Layer(conv, norm), pool)
+
+
+def _is_conv(conv: Any, kind: type = nn.Conv2d) -> bool:
+    return (
+        _is(conv, kind)
+        and conv.padding_mode == "zeros"
+        and type(conv.padding) is tuple
+        and conv._parameters.get("bias") is None
+        and _is_float32(conv._parameters.get("weight"))
+    )
+
+
+def _is_norm(norm: Any) -> bool:
+    if not _is(norm, nn.BatchNorm2d) or not norm.track_running_stats:
+        return False
+    parameters, buffers = norm._parameters, norm._buffers
+    tensors = (
+        parameters["weight"],
+        parameters["bias"],
+        buffers["running_mean"],
+        buffers["running_var"],
+    )
+    channels = norm.num_features
+    return channels % CHANNEL_UNIT == 0 and all(
+        _is_float32(tensor) and tensor.is_contiguous() and tensor.numel() == channels
+        for tensor in tensors
+    )
+
+
+def _is_float32(tensor: Any) -> bool:
+    return type(tensor) in (nn.Parameter, Tensor) and tensor.dtype == torch.float32

@@ -1,0 +1,187 @@
+"""Lays the fused BatchNorm's passes over the GPU, and launches them. All tensors are NHWC."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tsm.ops._runtime import PACK_BYTES, WHOLE_PACKS, Kernel, ceil_div, divisor_fields, struct
+from tsm.ops._stem import pool_axes
+from tsm.ops._temporal_shift import Groups
+
+_BLOCK = 512
+_LANES = 8
+_ROWS_A_THREAD = 4  # the fewest that are worth another block
+
+_VARIANTS = WHOLE_PACKS.values()
+_STATISTICS = Kernel("batch_norm", "batch_norm_statistics", _VARIANTS)
+_APPLY = Kernel(
+    "batch_norm",
+    "batch_norm_apply",
+    [(*variant, skip) for variant in _VARIANTS for skip in ("NO_SKIP", "IDENTITY", "NORMALISED")],
+)
+_PARAMETER_GRADS = Kernel("batch_norm", "batch_norm_parameter_grads", _VARIANTS)
+_INPUT_GRAD = Kernel("batch_norm", "batch_norm_input_grad", _VARIANTS)
+_POOLED_GRAD = Kernel("batch_norm", "batch_norm_pooled_grad", _VARIANTS)
+
+
+class Scratch:
+    """Memory that the sums of one forward and backward pass use in turn, on one stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.blocks = _processors(device)
+        self.partials = torch.empty(self.blocks * _LANES * 16, dtype=torch.float64, device=device)
+        self.arrivals = torch.zeros(self.blocks, dtype=torch.int32, device=device)
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+class Fork(NamedTuple):
+    """How the next block takes a result: shifted for its branch, and as it is for its skip."""
+
+    groups: Groups = Groups()
+    copied_channels: int = 0
+    """How many channels are also written unshifted. The skip finds the rest in the branch."""
+    skip_stride: int = 1
+
+
+class Norm(NamedTuple):
+    """What normalises one tensor, in the order in which the kernels take it."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+class _Plan(NamedTuple):
+    blocks: int
+    threads: int
+    grid: np.void
+    fork: np.void
+    copy_shape: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(shape: torch.Size, itemsize: int, blocks: int, fork: Fork | None = None) -> _Plan:
+    frames, channels, height, width = shape
+    rows, pack = frames * height * width, PACK_BYTES // itemsize
+    packs = channels // pack
+    lanes = max(count for count in range(1, _LANES + 1) if packs % count == 0)
+    teams, tiles = min(_BLOCK // lanes, max(rows, pack)), packs // lanes
+    bands = max(1, min(blocks // tiles, rows // (teams * _ROWS_A_THREAD)))
+    (segments, ends, steps), copied, stride = fork or Fork()
+    skip_height, skip_width = ceil_div(height, stride), ceil_div(width, stride)
+    fork_fields = (*(end // pack for end in ends), *steps, stride - 1, skip_width, skip_height)
+    return _Plan(
+        blocks=bands * tiles,
+        threads=teams * lanes,
+        grid=struct(*divisor_fields(lanes, tiles), teams, bands, rows, packs),
+        fork=struct(*divisor_fields(width, height, segments), *fork_fields, copied // pack),
+        copy_shape=(frames, copied, skip_height, skip_width),
+    )
+
+
+def _launch(kernel: Kernel, plan: _Plan, x: Tensor, *args: object, skip: str = "") -> None:
+    variant = WHOLE_PACKS[x.dtype]
+    kernel.launch(
+        (*variant, skip) if skip else variant,
+        plan.blocks,
+        *(x, *args),
+        extent=x.numel(),
+        threads=plan.threads,
+        shared=64 * plan.threads if kernel is _STATISTICS or kernel is _PARAMETER_GRADS else 0,
+    )
+
+
+def statistics(
+    x: Tensor, module: nn.BatchNorm2d, weight: Tensor, bias: Tensor, scratch: Scratch
+) -> Norm:
+    """The batch's, which also update the running ones; or the running ones, if they are frozen."""
+    running_mean, running_var, batches = module._buffers.values()
+    assert running_mean is not None and running_var is not None and batches is not None
+    if not module.training:
+        return Norm(running_mean, running_var, weight, bias, float(module.eps))
+    momentum = 1 / (int(batches) + 1) if module.momentum is None else float(module.momentum)
+    mean, variance = torch.empty_like(weight), torch.empty_like(weight)
+    plan = _plan(x.shape, x.itemsize, scratch.blocks)
+    _launch(
+        *(_STATISTICS, plan, x, mean, variance, running_mean, running_var, batches, momentum),
+        *(scratch.partials, scratch.arrivals, plan.grid),
+    )
+    return Norm(mean, variance, weight, bias, float(module.eps))
+
+
+def apply(
+    x: Tensor,
+    norm: Norm,
+    skip: Tensor | None,
+    front: Tensor | None,
+    skip_norm: Norm | None,
+    fork: Fork | None,
+    masked: bool,
+    scratch: Scratch,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The result as the branch takes it, the unshifted copy, and the ReLU's mask."""
+    plan = _plan(x.shape, x.itemsize, scratch.blocks, fork)
+    branch, copy, mask = torch.empty_like(x), None, None
+    if fork and fork.copied_channels:
+        options = {"dtype": x.dtype, "device": x.device, "memory_format": torch.channels_last}
+        copy = torch.empty(plan.copy_shape, **options)  # type: ignore[call-overload]
+    if masked:
+        mask = x.new_empty(x.nbytes // PACK_BYTES, dtype=torch.uint8)
+    front_packs = 0 if front is None else front.shape[1] * x.itemsize // PACK_BYTES
+    _launch(
+        *(_APPLY, plan, x, branch, copy, mask, skip, front, front_packs, *norm),
+        *(*(skip_norm or (None, None, None, None, 0.0)), plan.grid, plan.fork),
+        skip="NO_SKIP" if skip is None else "NORMALISED" if skip_norm else "IDENTITY",
+    )
+    return branch, copy, mask
+
+
+def parameter_grads(
+    x: Tensor,
+    norm: Norm,
+    grad_branch: Tensor,
+    grad_skip: Tensor | None,
+    mask: Tensor | None,
+    joined: Tensor | None,
+    fork: Fork | None,
+    scratch: Scratch,
+) -> tuple[Tensor, Tensor]:
+    """The weight's and the bias's. Fills `joined`, if given, with the gradient before the ReLU."""
+    plan = _plan(x.shape, x.itemsize, scratch.blocks, fork)
+    grads = torch.empty_like(norm.weight), torch.empty_like(norm.weight)
+    _launch(
+        *(_PARAMETER_GRADS, plan, x, grad_branch, grad_skip, mask, joined),
+        *(norm.mean, norm.variance, norm.eps, *grads),
+        *(scratch.partials, scratch.arrivals, plan.grid, plan.fork),
+    )
+    return grads
+
+
+def input_grad(
+    x: Tensor,
+    norm: Norm,
+    frozen: bool,
+    parameter_grads: tuple[Tensor, Tensor],
+    grad: Tensor,
+    mask: Tensor | None,
+    taps: Tensor | None,
+    scratch: Scratch,
+) -> Tensor:
+    """With `taps`, `grad` is that of the values which the max-pool chose."""
+    plan, grad_x = _plan(grad.shape, x.itemsize, scratch.blocks), torch.empty_like(x)
+    share = 0.0 if frozen else x.shape[1] / x.numel()
+    args = (grad_x, norm.mean, norm.variance, norm.weight, norm.eps, *parameter_grads, share)
+    if taps is None:
+        _launch(_INPUT_GRAD, plan, x, grad, mask, *args, plan.grid)
+    else:
+        _launch(_POOLED_GRAD, plan, x, grad, taps, *args, plan.grid, *pool_axes(*x.shape[2:]))
+    return grad_x
