@@ -58,6 +58,10 @@ class ModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    root: str | None = None
+    """The folder that an annotation file's videos lie in; by default the file's own."""
+    fold: int = 1
+    """Which of the official splits of UCF101 and HMDB51 to take."""
     size: int = 224
     """Side of the square frames that the model sees, in pixels."""
     crop_scale: tuple[float, float] = (0.75, 1.0)
@@ -68,7 +72,7 @@ class DataConfig:
     jitter: float = 0.0
     """Scale a training clip's brightness, contrast and saturation by up to this share each way."""
     val_fraction: float = 0.2
-    """Share of the videos held out for validation when the data has no val or test folder."""
+    """Share of the videos held out for validation when the data has no val or test split."""
     group: str | None = None
     """A regular expression on the file name. Videos with the same match stay on one side of the
     split."""
@@ -80,6 +84,7 @@ class DataConfig:
     """Processes that decode. By default it follows the CPUs that this process may use."""
 
     def __post_init__(self) -> None:
+        require(self.fold >= 1, "data.fold", self.fold, "at least 1")
         require(self.size >= 1, "data.size", self.size, "at least 1")
         low, high = self.crop_scale
         require(0 < low <= high <= 1, "data.crop_scale", [low, high], "[low, high] within (0, 1]")

@@ -138,6 +138,15 @@ def test_bad_videos_are_named_once_skipped_and_counted(colours, tmp_path, caplog
         train(tmp_path / "data", tmp_path / "strict", data__max_unreadable=0.05, **settings)
 
 
+def test_a_list_with_missing_videos(colours, tmp_path, caplog):
+    rows = [f"{name}/s{n}.mp4,{name}" for name in COLOURS for n in range(5)]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label", "gone.mp4,red", *rows]))
+    run = train(tmp_path / "list.csv", tmp_path / "run", data__root=colours, train__epochs=1)
+    assert metrics(run)["skipped"] == 1 and caplog.text.count("gone.mp4") == 1
+    with pytest.raises(tsm.TSMError, match=r"(?s)--data\.root.*16 of 16"):
+        train(tmp_path / "list.csv", tmp_path / "rootless")
+
+
 def test_missing_weights_leave_no_run_behind(colours, tmp_path):
     with pytest.raises(tsm.TSMError, match=r"absent\.pth"):
         tsm.train(colours, tmp_path, config=toy_config(model__pretrained="absent.pth"))

@@ -9,7 +9,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from tsm.config import DataConfig, Precision
 
-DATA_HELP = "A folder of class folders, optionally under train/, val/ and test/."
+DATA_HELP = "A folder of class folders, an annotation file or a folder of them, or prepared data."
 OUT_HELP = "A new folder; by default one under runs/."
 
 
@@ -21,6 +21,8 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def add_data_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("DATA", help=DATA_HELP)
+    parser.add_argument("--data.root", type=str, metavar="DIR", help="Where listed videos lie.")
+    parser.add_argument("--data.fold", type=int, metavar="N", help="Of UCF101 and HMDB51: 1 to 3.")
     parser.add_argument("--data.workers", type=int, metavar="N", help="Processes that decode.")
 
 

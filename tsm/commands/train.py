@@ -1,4 +1,4 @@
-"""Train a model on a folder of videos."""
+"""Train a model on labelled videos."""
 
 from jsonargparse import ArgumentParser, Namespace
 

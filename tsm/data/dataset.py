@@ -30,12 +30,11 @@ class VideoDataset(Dataset[Clip | TSMError]):
     """One clip from each video of a split. Batch it with `collate`, then use a `BatchTransform`.
 
     Args:
-        data: A folder of class folders, optionally under train/, val/ and test/.
+        data: A folder of class folders, an annotation file or a folder of them, or prepared data.
         split: "train", "val" or "test"; needed only if `data` has several.
         augment: Draw the frames, the crop, the mirroring and the jitter at random, from `seed`,
             the epoch and the index alone. Otherwise take the middle frames and the centre.
-        classes: The names in the order of the model's outputs; by default those of the training
-            split, sorted.
+        classes: The names in the order of the model's outputs; by default the data's own.
 
     The other arguments are the settings of the same names.
     """
@@ -47,6 +46,8 @@ class VideoDataset(Dataset[Clip | TSMError]):
         *,
         augment: bool = False,
         classes: Sequence[str] | None = None,
+        root: str | PathLike[str] | None = None,
+        fold: int = DataConfig.fold,
         num_segments: int = ModelConfig.num_segments,
         size: int = DataConfig.size,
         crop_scale: tuple[float, float] = DataConfig.crop_scale,
@@ -58,7 +59,13 @@ class VideoDataset(Dataset[Clip | TSMError]):
         require(num_segments >= 1, "num_segments", num_segments, "at least 1")
         require(seed >= 0, "seed", seed, "at least 0")
         self._config = DataConfig(
-            size=size, crop_scale=crop_scale, mirror=mirror, jitter=jitter, decoder=decoder
+            root=None if root is None else os.fspath(root),
+            fold=fold,
+            size=size,
+            crop_scale=crop_scale,
+            mirror=mirror,
+            jitter=jitter,
+            decoder=decoder,
         )
         self._num_segments, self._augment, self._seed = num_segments, augment, seed
         self._clip_bytes = num_segments * size * size * 3

@@ -1,5 +1,6 @@
 """A folder of numbered images, read as a video."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from tsm.data.images import decode_image, shrunk_pixels
-from tsm.data.video import MAX_PIXELS, Video, image_names
+from tsm.data.video import MAX_PIXELS, Video, file_digest, image_names
 from tsm.errors import VideoError
 
 NUMBER = re.compile(r"\d+")
@@ -21,6 +22,10 @@ class FrameFolder(Video):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def digest(self) -> bytes:
+        digests = (file_digest(self.path / name) for name in self._names)
+        return hashlib.sha256(b"".join(digests)).digest()
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
         return torch.from_numpy(

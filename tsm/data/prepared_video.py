@@ -1,5 +1,6 @@
 """A prepared file: JPEG frames end to end, a table of them, a JSON header and a footer."""
 
+import hashlib
 import json
 import struct
 from collections.abc import Iterator
@@ -87,6 +88,14 @@ class PreparedVideo(Video):
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def digest(self) -> bytes:
+        """Of the JPEGs alone, since the header tells when the source was written."""
+        digest, end = hashlib.sha256(), int((self._table["offset"] + self._table["size"]).max())
+        with self.path.open("rb") as file:
+            while chunk := file.read(min(2**20, end - file.tell())):
+                digest.update(chunk)
+        return digest.digest()
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
         frames = [frame for _, frame in self.pictures(indices, MAX_PIXELS)]

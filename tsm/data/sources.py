@@ -1,19 +1,121 @@
 """Tells which form a `DATA` has, and reads it."""
 
+import logging
+import re
+from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 
 from tsm.config import DataConfig
-from tsm.data.catalog import Catalog
-from tsm.data.class_folders import read_class_folders
+from tsm.data.annotations import official
+from tsm.data.annotations.clip_table import find_clip_table, read_clips
+from tsm.data.annotations.list_file import read_list
+from tsm.data.annotations.locator import Locator
+from tsm.data.annotations.text import classes_beside
+from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Splits, labels_to_learn, ordered
+from tsm.data.class_folders import read_class_folders, visible_entries
 from tsm.data.manifest import MANIFEST, read_manifest
+from tsm.data.video import has_video_suffix
 from tsm.errors import TSMError
+
+log = logging.getLogger(__name__)
+
+# As in train.csv, kinetics-400_val.csv, train_videofolder.txt and ucf101_val_split_1_videos.txt.
+SPLIT_FILE = re.compile(
+    rf"(?:.*[_-])?({'|'.join(SPLIT_NAMES)})"
+    r"(?:[_-]?(?:list|split|videofolder|videos|rawframes).*)?\.(?:csv|tsv|txt|list)",
+    re.IGNORECASE,
+)
+FOLD = re.compile(r"(?:split_?|list0)(\d+)")
 
 
 def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) -> Catalog:
-    data = Path(data)
-    if not data.is_dir():
-        raise TSMError(f"{data} is not a folder")
-    if (data / MANIFEST).exists():
-        return read_manifest(data)
-    return read_class_folders(data)
+    data, config = Path(data), config or DataConfig()
+    if data.is_file() and data.name == MANIFEST:
+        data = data.parent
+    if data.is_dir():
+        if (data / MANIFEST).exists():
+            return read_manifest(data)
+        if not (files := _annotation_files(data, config.fold)):
+            return read_class_folders(data)
+    elif data.is_file() and not has_video_suffix(data.name):
+        files = {data: UNSPLIT}
+    else:
+        raise TSMError(f"{data} is not a folder or an annotation file")
+
+    root = next(iter(files)).parent if config.root is None else Path(config.root).expanduser()
+    if not root.is_dir():
+        raise TSMError(f"data.root {root} is not a folder")
+    catalog = _read_official(files, root) or _read_own(files, root)
+    if not catalog.splits:
+        raise TSMError(f"{data} lists no videos")
+    for split, examples in catalog.splits.items():
+        if len({example.label is None for example in examples}) > 1:
+            raise TSMError(f"{data}: only some videos of the {split} split have a label")
+    labels = labels_to_learn(catalog.splits)
+    if labels and (unused := [name for name in catalog.classes if name not in labels]):
+        log.warning(
+            "%d of %d classes, such as %r, have no video. Labels count from 0, and every line of "
+            "a file of classes is a class.",
+            *(len(unused), len(catalog.classes), unused[0]),
+        )
+    return catalog
+
+
+def _annotation_files(folder: Path, fold: int) -> dict[Path, str]:
+    """Each file, with the split that its name gives. Official files know their own."""
+    paths = [Path(entry) for entry in visible_entries(folder) if _may_annotate(entry.name)]
+    files = {path: UNSPLIT for path in paths if official.official_reader(path)} or {
+        path: SPLIT_NAMES[match[1].lower()]
+        for path in paths
+        if (match := SPLIT_FILE.fullmatch(path.name))
+    }
+    chosen = {
+        path: split
+        for path, split in files.items()
+        if not (match := FOLD.search(path.name)) or int(match[1]) == fold
+    }
+    if files and not chosen:
+        raise TSMError(f"{folder} has no files for --data.fold {fold}")
+    owners: dict[str, Path] = {}
+    for path, split in chosen.items():
+        if split != UNSPLIT and owners.setdefault(split, path) != path:
+            raise TSMError(f"{owners[split]} and {path} are both the {split} split; keep one")
+    return chosen
+
+
+def _may_annotate(name: str) -> bool:
+    return name.lower().endswith((".csv", ".json", ".list", ".tsv", ".txt"))
+
+
+def _read_official(files: dict[Path, str], root: Path) -> Catalog | None:
+    listings = {
+        file: read()
+        if (read := official.official_reader(file))
+        else official.read_kinetics(file, split)
+        for file, split in files.items()
+    }
+    if not any(listings.values()):
+        return None
+    if other := next((file for file, listing in listings.items() if not listing), None):
+        raise TSMError(f"{other} lacks the header of the Kinetics files beside it")
+    return official.locate(list(filter(None, listings.values())), root)
+
+
+def _read_own(files: dict[Path, str], root: Path) -> Catalog:
+    splits: Splits = defaultdict(list)
+    locator, names, numbered = Locator(root), None, False
+    for file, split in files.items():
+        if table := find_clip_table(file, split):
+            for row_split, example in read_clips(table, split, locator):
+                splits[row_split].append(example)
+        else:
+            names, numbered = classes_beside(file), True
+            splits[split] += read_list(file, names, locator)
+    splits = ordered(splits)
+    labels = labels_to_learn(splits)
+    if names is None and labels and all(map(str.isdecimal, labels)):
+        # In a list, a label's number is its place among the model's outputs.
+        every = map(str, range(max(map(int, labels)) + 1)) if numbered else labels
+        names = sorted(every, key=lambda label: (int(label), label))
+    return Catalog(root, names or sorted(labels), splits)

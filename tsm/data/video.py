@@ -1,5 +1,6 @@
 """Random access to the frames of a video file, a folder of images or a prepared file."""
 
+import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
@@ -80,6 +81,10 @@ class Video(ABC):
         frames = self._decode(distinct.tolist() or [0])
         return frames if wanted and wanted == distinct.tolist() else frames[torch.from_numpy(order)]
 
+    def digest(self) -> bytes:
+        """The same for copies of a video, whatever they are called."""
+        return file_digest(self.path)
+
     def close(self) -> None:
         self._closed = True
 
@@ -143,6 +148,11 @@ def require_file(path: Path) -> None:
         raise VideoError(f"{path}: {problem}")
     if path.stat().st_size == 0:
         raise VideoError(f"{path}: the file is empty")
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def check_frame_size(path: Path, width: int, height: int) -> None:

@@ -1,4 +1,4 @@
-"""Takes a folder of videos to a run folder."""
+"""Takes labelled videos to a run folder."""
 
 from dataclasses import asdict, replace
 from os import PathLike
@@ -37,15 +37,16 @@ def train(
     """Trains a model and returns the run folder.
 
     Args:
-        data: A folder of class folders, optionally under train/, val/ and test/.
+        data: A folder of class folders, an annotation file or a folder of them, or prepared data.
         out: A new or empty folder; by default a new one under runs/.
         config: A recipe's name, a YAML file, or a nested dict such as {"train": {"epochs": 5}}.
         model: A module of your own from clips [B, T, 3, H, W] to logits [B, classes], the classes
-            being sorted by name. It ends up with the weights that were saved.
+            being in the data's order. It ends up with the weights that were saved.
     """
     config, data = load_config(config), Path(data)
     device = choose_device(config.device)
-    out = run_folder.unused_folder(data.resolve().name) if out is None else Path(out)
+    name = data.stem if data.is_file() else data.resolve().name
+    out = run_folder.unused_folder(name) if out is None else Path(out)
     with run_folder.new_run(out, config):
         catalog, skipped = skip_missing(choose_splits(data, config, out), config)
         classes = catalog.classes

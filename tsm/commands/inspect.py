@@ -1,0 +1,83 @@
+"""Describe a dataset, and list the videos that would cause trouble."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from tsm.commands import add_data_arguments
+from tsm.config import load_config, require
+
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf")
+SHOWN = 10
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="Print JSON, with the lists in full.")
+    parser.add_argument("--sheet", metavar="IMAGE", help="Save some clips as the model sees them.")
+    parser.add_argument("--config", metavar="NAME_OR_FILE", help="The recipe to follow.")
+
+
+def run(arguments: Namespace) -> int:
+    config = load_config(arguments.get("config"), {"data": arguments.as_dict().get("data", {})})
+    sheet = arguments.get("sheet")
+    is_image = sheet is None or Path(sheet).suffix.lower() in SHEET_SUFFIXES
+    require(is_image, "sheet", sheet, f"a name that ends in one of {', '.join(SHEET_SUFFIXES)}")
+
+    from tsm.data.inspection import Inspection
+    from tsm.data.sources import read_catalog
+    from tsm.training.progress import ProgressBar
+
+    catalog = read_catalog(arguments.DATA, config.data)
+    inspection = Inspection(catalog, config.data)
+    with ProgressBar("inspecting", len(inspection.present)) as bar:
+        for _ in inspection.run():
+            bar.advance(1)
+    report = inspection.report()
+    print(json.dumps(report) if arguments.get("json") else "\n".join(_describe(report)))
+    if sheet:
+        from tsm.data.contact_sheet import save_contact_sheet
+
+        save_contact_sheet(Path(sheet), catalog, config)
+    return 0
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{len(report['classes'])} classes: {_some(report['classes'])}"
+    for split, rows in report["splits"].items():
+        yield f"{split}: {rows} videos, {_balance(report['balance'].get(split), report['classes'])}"
+    for unit in "frames", "seconds":
+        if spread := report[unit]:
+            yield "{}: {min:.5g} to {max:.5g}, median {median:.5g}".format(unit, **spread)
+    if sizes := report["sizes"]:
+        yield f"sizes: {_some([f'{size} ({count})' for size, count in sizes.items()])}"
+    leaks = [
+        " = ".join(f"{paths[0]} ({split})" for split, paths in leak.items())
+        for leak in report["leaks"]
+    ]
+    for title, lines, remark in [
+        ("missing", report["missing_videos"], "--data.root says where listed videos lie"),
+        ("unreadable", report["errors"], "training skips these"),
+        ("HDR", report["hdr"], "these look washed out; export them as SDR"),
+        ("on both sides of a split", leaks, "these flatter the scores"),
+    ]:
+        yield f"{title}: {len(lines)}; {remark}" if lines else f"{title}: none"
+        yield from (f"  {line}" for line in lines[:SHOWN])
+        if len(lines) > SHOWN:
+            yield f"  and {len(lines) - SHOWN} more, which --json lists"
+
+
+def _balance(counts: dict[str, int] | None, classes: list[str]) -> str:
+    if counts is None:
+        return "without labels"
+    rarest, commonest = (pick(counts, key=counts.__getitem__) for pick in (min, max))
+    text = f"from {counts[rarest]} ({rarest}) to {counts[commonest]} ({commonest}) a class"
+    unknown = sorted(counts.keys() - set(classes))
+    return f"{text}; classes that training lacks: {_some(unknown)}" if unknown else text
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:SHOWN]) + (", ..." if len(names) > SHOWN else "")

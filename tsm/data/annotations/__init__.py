@@ -1,0 +1,1 @@
+"""Files that list videos and their labels."""

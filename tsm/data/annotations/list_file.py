@@ -1,0 +1,59 @@
+"""The lists of the TSM paper's code and of MMAction2: VIDEO LABEL, or FOLDER FRAMES LABEL."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tsm.data.annotations.locator import Locator
+from tsm.data.annotations.text import bad_line, numbered_lines
+from tsm.data.catalog import Example
+from tsm.data.video import has_video_suffix
+
+FORMS = (
+    "expected VIDEO LABEL or FOLDER FRAMES LABEL with a numeric label, "
+    "or a header with path and label columns"
+)
+INTEGER = re.compile(r"-?[0-9]{1,9}")
+NO_LABEL = -1
+MAX_CLASSES = 100_000
+
+
+def read_list(file: Path, classes: list[str] | None, locator: Locator) -> Iterator[Example]:
+    """Without `classes`, a label's number is its name."""
+    rows = [(number, line, _numbers_at_end(line)) for number, line in numbered_lines(file)]
+    # A path may itself end in a space and a number, so the row with the fewest decides.
+    columns = min((count for _, _, count in rows if count), default=0)
+    labelled = None
+    for number, line, count in rows:
+        try:
+            if not count:
+                raise ValueError(FORMS)
+            path, *numbers = line.rsplit(maxsplit=columns)
+            name, label = locator.find(path), int(numbers[-1])
+            if count > columns and not locator.has(name):
+                fewest = next(number for number, _, count in rows if count == columns)
+                cause = f"there is no video {path!r}, and more numbers than line {fewest} has"
+                raise ValueError(f"{cause}; {FORMS}")
+            if columns > (1 if has_video_suffix(path) else 2):
+                raise ValueError(f"several labels and frame offsets are not supported; {FORMS}")
+            if labelled not in (None, label != NO_LABEL):
+                raise ValueError(f"either every row has the label {NO_LABEL}, or none")
+            labelled = label != NO_LABEL
+            yield Example(name, _class_name(label, classes) if labelled else None)
+        except ValueError as error:
+            raise bad_line(file, number, error) from None
+
+
+def _numbers_at_end(line: str) -> int:
+    _, *words = line.split()
+    count = 0
+    while words and INTEGER.fullmatch(words.pop()):
+        count += 1
+    return count
+
+
+def _class_name(label: int, classes: list[str] | None) -> str:
+    limit = MAX_CLASSES if classes is None else len(classes)
+    if not 0 <= label < limit:
+        raise ValueError(f"the label must be from 0 to {limit - 1}, not {label}")
+    return str(label) if classes is None else classes[label]

@@ -1,0 +1,83 @@
+"""Finds the files that an annotation means."""
+
+import functools
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from tsm.data.catalog import list_folder
+from tsm.data.class_folders import Entry, visible_entries
+from tsm.data.video import has_video_suffix, image_names
+
+# A folder with this many images holds frames, and is not searched for videos.
+FEWEST_FRAMES = 3
+
+
+class Locator:
+    """Turns a path as it was typed into that on the disk, listing each folder only once."""
+
+    def __init__(self, root: Path) -> None:
+        self._entries = functools.cache(lambda folder: set(list_folder(root / folder)))
+        self._loose_entries = functools.cache(self._by_loose_name)
+        self._folder = functools.cache(self._resolve_folder)
+
+    def find(self, typed: str) -> str:
+        """Forgives backslashes, case, the spelling of accents, and a missing extension."""
+        if not typed:
+            raise ValueError("the path is missing")
+        if "\n" in typed or "\0" in typed:
+            raise ValueError(f"{typed!r} is not a path")
+        return self._resolve(posixpath.normpath(typed.replace("\\", "/")))
+
+    def has(self, name: str) -> bool:
+        folder, slash, entry = name.rpartition("/")
+        return entry in self._entries(folder + slash)
+
+    def _resolve(self, path: str) -> str:
+        folder, slash, entry = path.rpartition("/")
+        folder = self._folder(folder + slash)
+        if entry not in self._entries(folder):
+            entry, *others = self._loose_entries(folder).get(_loose(entry), [entry])
+            if others:
+                raise ValueError(f"{path} could be {entry} or {others[0]}")
+        return folder + entry
+
+    def _resolve_folder(self, folder: str) -> str:
+        return f"{self._resolve(folder[:-1])}/" if folder.strip("/") else folder
+
+    def _by_loose_name(self, folder: str) -> dict[str, list[str]]:
+        entries = defaultdict(list)
+        for entry in sorted(self._entries(folder)):
+            for name in {entry, stem_of(entry)}:
+                entries[_loose(name)].append(entry)
+        return entries
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def stem_of(name: str) -> str:
+    return name.rpartition(".")[0] if has_video_suffix(name) else name
+
+
+def find_by_stem(root: Path, stems: Collection[str]) -> dict[str, list[str]]:
+    """The videos and frame folders at any depth under `root` that are named by one of `stems`."""
+
+    def search(folder: Path | Entry, prefix: str) -> Iterator[tuple[str, str]]:
+        for entry in visible_entries(folder):
+            if not entry.is_dir():
+                if has_video_suffix(entry.name) and (stem := stem_of(entry.name)) in stems:
+                    yield stem, prefix + entry.name
+            elif entry.name in stems:
+                yield entry.name, prefix + entry.name
+            elif len(list(islice(image_names(Path(entry)), FEWEST_FRAMES))) < FEWEST_FRAMES:
+                yield from search(entry, f"{prefix}{entry.name}/")
+
+    found = defaultdict(list)
+    for stem, name in search(root, ""):
+        found[stem].append(name)
+    return found

@@ -1,0 +1,197 @@
+"""The official files of UCF101, HMDB51, Kinetics, Something-Something and Jester."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tsm.data.annotations.clip_table import split_named
+from tsm.data.annotations.locator import find_by_stem, stem_of
+from tsm.data.annotations.table import find_table
+from tsm.data.annotations.text import (
+    bad_line,
+    classes_beside,
+    clean_label,
+    numbered_lines,
+    read_classes,
+    read_text,
+)
+from tsm.data.catalog import Catalog, Example, Splits, ordered
+from tsm.errors import TSMError
+
+log = logging.getLogger(__name__)
+
+UCF101 = re.compile(r"(?P<split>train|test)list0\d\.txt")
+HMDB51 = re.compile(r"(?P<label>[^.].*)_test_split\d\.txt")
+FRAME_SETS = re.compile(
+    r"(?P<prefix>(jester|something-something)-v1-)(?P<split>train|validation|test)\.csv"
+)
+SOMETHING_V2 = re.compile(
+    r"(?P<prefix>(something-something-v2-)?)(?P<split>train|validation|test)\.json"
+)
+# A spreadsheet may have changed the semicolon and added quotes. Labels hold commas of their own.
+ID_AND_LABEL = re.compile(r'"?(?P<id>[0-9]+)"? *(?:[;,\t] *"?(?P<label>.*?)"?[;,]?)?')
+HMDB51_ROLES = {"0": None, "1": "train", "2": "test"}
+KINETICS_COLUMNS = ("youtubeid", "timestart", "timeend")
+
+
+class Row(NamedTuple):
+    split: str
+    label: str | None
+    name: str
+    """Where the official download has the video. It is looked for anywhere, in any format."""
+    other_stems: tuple[str, ...] = ()
+
+
+class Listing(NamedTuple):
+    classes: list[str] | None
+    rows: list[Row]
+
+
+def official_reader(file: Path) -> Callable[[], Listing] | None:
+    """Goes by the name alone. Kinetics, whose names vary, is told by its header instead."""
+    if match := UCF101.fullmatch(file.name):
+        return partial(_read_ucf101, file, match["split"])
+    if match := HMDB51.fullmatch(file.name):
+        return partial(_read_hmdb51, file, match["label"])
+    if match := FRAME_SETS.fullmatch(file.name):
+        return partial(_read_frame_set, file, match["prefix"], split_named(match["split"]))
+    match = SOMETHING_V2.fullmatch(file.name)
+    if match and (match["prefix"] or file.with_name("labels.json").exists()):
+        return partial(_read_something_v2, file, match["prefix"], split_named(match["split"]))
+    return None
+
+
+def locate(listings: list[Listing], root: Path) -> Catalog:
+    rows = [row for listing in listings for row in listing.rows]
+    stems = [(stem_of(row.name.rpartition("/")[2]), *row.other_stems) for row in rows]
+    found = find_by_stem(root, {stem for choices in stems for stem in choices})
+    if twins := next((names for names in found.values() if len(names) > 1), None):
+        log.warning("Taking %s, not %s, and so on; --data.root chooses a copy.", *twins[:2])
+    splits: Splits = defaultdict(list)
+    for row, choices in zip(rows, stems, strict=True):
+        name = next((found[stem][0] for stem in choices if stem in found), row.name)
+        splits[row.split].append(Example(name, row.label))
+    classes = listings[0].classes or sorted({row.label for row in rows if row.label})
+    return Catalog(root, classes, ordered(splits))
+
+
+def _read_ucf101(file: Path, split: str) -> Listing:
+    index_file = file.with_name("classInd.txt")
+    numbers: dict[str, str] = {}
+    for number, line in numbered_lines(index_file):
+        index, *names = line.split()
+        if index != str(len(numbers) + 1) or len(names) != 1:
+            raise bad_line(index_file, number, f"expected {len(numbers) + 1} and a class name")
+        numbers[names[0]] = index
+    rows = []
+    for number, line in numbered_lines(file):
+        name, *indices = line.replace("\\", "/").split()
+        # File names spell one class in another case, and test lists have no numbers.
+        label = name.partition("/")[0]
+        if label not in numbers or indices not in ([], [numbers[label]]):
+            raise bad_line(
+                file, number, f"expected CLASS/VIDEO and its number in {index_file.name}"
+            )
+        rows.append(Row(split, label, name))
+    return Listing(list(numbers), rows)
+
+
+def _read_hmdb51(file: Path, label: str) -> Listing:
+    rows = []
+    for number, line in numbered_lines(file):
+        *name, role = line.rsplit(maxsplit=1)
+        if not name or role not in HMDB51_ROLES:
+            raise bad_line(file, number, "expected a video's name, then 0, 1 or 2")
+        if split := HMDB51_ROLES[role]:
+            rows.append(Row(split, label, f"{label}/{name[0]}"))
+    return Listing(None, rows)
+
+
+def _read_frame_set(file: Path, prefix: str, split: str) -> Listing:
+    classes = read_classes(file.with_name(f"{prefix}labels.csv"))
+    return Listing(classes, [Row(split, label, id_) for id_, label in _ids(file, classes, split)])
+
+
+def _ids(file: Path, classes: list[str], split: str) -> Iterator[tuple[str, str | None]]:
+    """Lines of ID;LABEL, or in a test file of IDs alone."""
+    known = set(classes)
+    for number, line in numbered_lines(file):
+        if not line.strip(";,"):
+            continue
+        match = ID_AND_LABEL.fullmatch(line)
+        if not match or not (match["label"] or split == "test"):
+            raise bad_line(file, number, "expected a video's number, a semicolon and a label")
+        id_, label = match["id"], clean_label(match["label"] or "")
+        if label and label not in known:
+            raise bad_line(file, number, f"{label!r} is not in the file of labels")
+        yield id_, label or None
+
+
+def _read_something_v2(file: Path, prefix: str, split: str) -> Listing:
+    labels_file, answers_file = (
+        file.with_name(prefix + name) for name in ("labels.json", "test-answers.csv")
+    )
+    try:
+        numbers = {clean_label(name): int(n) for name, n in _read_json(labels_file).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise TSMError(f"{labels_file} must map each class name to its number") from None
+    classes = sorted(numbers, key=numbers.__getitem__)
+    has_answers = split == "test" and answers_file.exists()
+    answers = dict(_ids(answers_file, classes, split)) if has_answers else {}
+    if not isinstance(entries := _read_json(file), list):
+        raise TSMError(f"{file} must hold a list of videos")
+    rows = []
+    for place, entry in enumerate(entries, 1):
+        try:
+            id_, label = str(int(entry["id"])), None
+            if has_answers:
+                label = answers[id_]
+            elif split != "test":
+                label = classes[numbers[clean_label(re.sub(r"[][]", "", entry["template"]))]]
+        except (LookupError, TypeError, ValueError):
+            cause = f"expected an id and a template from {labels_file.name}, not {entry!r:.200}"
+            raise TSMError(f"{file}, entry {place}: {cause}") from None
+        rows.append(Row(split, label, f"{id_}.webm"))
+    return Listing(classes, rows)
+
+
+def _read_json(file: Path) -> Any:
+    try:
+        return json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise bad_line(file, error.lineno, error.msg) from None
+
+
+def read_kinetics(file: Path, split: str) -> Listing | None:
+    """None if it is another kind of file. The times only name a clip, which is already cut."""
+    if not (table := find_table(file, *([name] for name in KINETICS_COLUMNS))):
+        return None
+    classes = classes_beside(file)
+    known, rows = set(classes or ()), []
+    for number, cells in table.rows():
+        row = dict(zip(table.columns, cells, strict=False))
+        id_, label = row["youtubeid"], clean_label(row.get("label", ""))
+        try:
+            start, end = _whole_seconds(row["timestart"]), _whole_seconds(row["timeend"])
+            split = split_named(row["split"]) if "split" in row else split
+            if not id_ or not (label or split == "test"):
+                raise ValueError("the id or the label is missing")
+            if known and label and label not in known:
+                raise ValueError(f"{label!r} is not in the file of classes beside it")
+        except ValueError as error:
+            raise bad_line(file, number, error) from None
+        rows.append(
+            Row(split, label or None, f"{id_}_{start:06}_{end:06}.mp4", (f"{id_}_{start}", id_))
+        )
+    return Listing(classes, rows)
+
+
+def _whole_seconds(text: str) -> int:
+    if not text.removesuffix(".0").isdecimal():
+        raise ValueError(f"the time {text!r} is not a whole number of seconds")
+    return int(text.removesuffix(".0"))
