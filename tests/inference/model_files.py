@@ -12,7 +12,7 @@ from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
 def write_model(path, backbone="resnet10t", classes=("a", "b", "c"), size=32, **options):
     """A small network of random weights, for clips of four frames and two seconds."""
     torch.manual_seed(0)
-    model = randomised(tsm.TSM(len(classes), backbone, 4, **options))
+    model = randomised(tsm.TSM(len(classes), backbone, 4, fused=False, **options))
     # Statistics that fit keep a deep network's logits small, and sensitive to its input.
     with torch.no_grad():
         for _ in range(20):

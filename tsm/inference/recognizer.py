@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.config import Precision, require
 from tsm.device import choose_device, place
+from tsm.inference.causal_runner import CausalRunner
 from tsm.inference.clips import Preprocessor, Video, read_clips
 from tsm.inference.engine import Engine
 from tsm.inference.features import Embedder, Per, window_features
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
+from tsm.inference.stream import Stream, WindowRunner
 from tsm.inference.timeline import Segment, find_segments
 from tsm.inference.windows import Windows
+from tsm.models.causal import runs_frame_by_frame
 
 ASSUMED_CLIP_SECONDS = 3.0
 
@@ -47,6 +50,25 @@ class Recognizer:
             return ranking(logits.mean(0).softmax(0), self.classes, top_k)
         return ranking(logits.softmax(1).mean(0), self.classes, top_k)
 
+    def stream(
+        self, *, top_k: int = 5, threshold: float = 0.0, smoothing: int | None = None
+    ) -> Stream:
+        """A new stream, to `push` frames into. Make another after changing the model.
+
+        Args:
+            threshold: While no class has this probability, the answer is "no action".
+            smoothing: The steps whose logits are averaged; by default the answer spans one clip.
+        """
+        interval = self._seconds() / self._info.preprocessing.num_segments
+        return Stream(
+            self._runner(),
+            self.classes,
+            interval=interval,
+            top_k=top_k,
+            threshold=threshold,
+            smoothing=smoothing,
+        )
+
     def timeline(self, video: str | PathLike[str], *, threshold: float = 0.0) -> list[Segment]:
         """(start, end, label, confidence) of each action in a video file of any length.
 
@@ -65,6 +87,11 @@ class Recognizer:
     def _current_engine(self) -> Engine:
         self._engine = self._engine.current(self.model)
         return self._engine
+
+    def _runner(self) -> CausalRunner | WindowRunner:
+        if runs_frame_by_frame(self.model):
+            return CausalRunner(self.model, self._info.preprocessing, self._precision)
+        return WindowRunner(self._current_engine(), self._info.preprocessing)
 
     def _run_on_clips(self, engine: Engine, video: Video) -> Tensor:
         steps = self._info.preprocessing

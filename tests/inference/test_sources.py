@@ -1,0 +1,99 @@
+import json
+import socket
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tsm
+from tests.inference.model_files import noise, write_model, write_timed_video
+from tsm.cli import main
+from tsm.data import open_video
+from tsm.errors import VideoError
+from tsm.inference import sources
+from tsm.inference.pace import Pace
+
+RECORDING = Path(__file__).parents[1] / "fixtures/videos/h264.ts"
+
+
+@contextmanager
+def sending(content, hang=False):
+    """The URL of a local server that sends `content` once."""
+    done = threading.Event()
+
+    def serve():
+        with server.accept()[0] as connection:
+            connection.sendall(content)
+            done.wait(None if hang else 0)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve, daemon=True).start()
+        yield f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        done.set()
+
+
+def test_a_file_is_sampled_at_the_pace_and_nothing_is_dropped(tmp_path, capsys):
+    frames, model = noise(22), write_model(tmp_path / "model.safetensors", shift="causal")
+    video = write_timed_video(tmp_path / "video.mkv", frames, np.arange(22) / 10)
+    assert main(["stream", str(model), str(video), "--top_k", "1", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert err == "Mode causal, a frame every 0.5 s\n"
+    stream = tsm.load(model, "cpu").stream(top_k=1)
+    assert [json.loads(line) for line in out.splitlines()] == [
+        {"time": n / 10, "dropped": 0, "predictions": [{"label": label, "probability": p}]}
+        for n in range(0, 22, 5)
+        for label, p in stream.push(frames[n])
+    ]
+
+
+def test_a_url_gives_the_frames_and_goes_on_when_its_clock_starts_again(monkeypatch):
+    monkeypatch.setattr(sources, "MAX_WAIT_SECONDS", 1e9)
+    monkeypatch.setattr(sources, "MAX_WAITING", 1000)
+    with sending(2 * RECORDING.read_bytes()) as url, open_video(RECORDING) as video:
+        frames = list(sources.read_source(url, Pace(1e-3)))
+        assert np.array_equal([frame.pixels for frame in frames[:5]], video.read(range(5)))
+        times = [*video.times, *(video.duration + video.times)]
+    assert [frame.time for frame in frames] == pytest.approx(times)
+
+
+def test_a_slow_taker_gets_the_newest_frame(monkeypatch):
+    busy, sent = threading.Event(), threading.Event()
+
+    def camera():
+        yield 0
+        busy.wait()
+        yield from range(1, 100)
+        sent.set()
+        raise VideoError("unplugged")
+
+    monkeypatch.setattr(sources, "MAX_WAIT_SECONDS", -1)
+    frames = sources.freshest(camera())
+    assert next(frames) == 0
+    busy.set()
+    sent.wait()
+    assert next(frames) == 99
+    with pytest.raises(VideoError, match="unplugged"):
+        next(frames)
+
+
+def test_a_silent_sender_and_one_of_text_are_errors(monkeypatch):
+    monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 0.2)
+    with sending(b"", hang=True) as url, pytest.raises(VideoError, match="nothing came"):
+        next(sources.read_source(url, Pace(1)))
+    with sending(b"hello") as url, pytest.raises(VideoError, match="Invalid data"):
+        next(sources.read_source(url, Pace(1)))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("absent.mp4", "no such file"),
+        ("9999", "9999: "),
+        ("file:///absent.mp4", "must start with one of http"),
+    ],
+)
+def test_a_wrong_source_is_named(source, message):
+    with pytest.raises(VideoError, match=message):
+        next(sources.read_source(source, Pace(1)))

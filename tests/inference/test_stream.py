@@ -1,0 +1,176 @@
+import numpy as np
+import pytest
+import torch
+
+import tsm
+from tests.inference.model_files import noise, write_model
+from tests.toys import ColourModel, colour_frames
+from tsm.checkpoints.model_file import ModelInfo, Preprocessing
+from tsm.inference import causal_runner
+from tsm.inference.clips import Preprocessor
+from tsm.inference.pace import Pace
+from tsm.inference.recognizer import Recognizer
+from tsm.models.causal import CausalStep
+from tsm.models.causal_folded import FoldedStep
+
+FRAMES = noise(9, 40, 50)
+
+
+@pytest.fixture(scope="module", params=["resnet18", "mobilenetv2_050"])
+def causal(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("stream") / "causal.safetensors"
+    return write_model(path, request.param, shift="causal", shift_ratio=0.25)
+
+
+@pytest.fixture(scope="module")
+def bidirectional(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("stream") / "model.safetensors")
+
+
+def logits_of(stream, frames):
+    return torch.stack([stream.push(frame) and stream.logits for frame in frames])
+
+
+@torch.no_grad()
+def logits_on_the_whole_clip(path, frames):
+    recognizer = tsm.load(path, "cpu")
+    model = tsm.TSM(**recognizer.model.architecture | {"num_segments": len(frames)}).eval()
+    model.load_state_dict(recognizer.model.state_dict())
+    prepare = Preprocessor(recognizer._info.preprocessing, torch.device("cpu"))
+    clip = torch.cat([prepare(torch.from_numpy(frame[None])) for frame in frames])
+    return model.classifier(model.backbone(clip))
+
+
+def test_each_frames_logits_are_those_on_the_whole_clip(causal):
+    recognizer = tsm.load(causal, "cpu")
+    stream = recognizer.stream()
+    assert stream.mode == "causal"
+    expected = logits_on_the_whole_clip(causal, FRAMES)
+    torch.testing.assert_close(logits_of(stream, FRAMES), expected, atol=1e-4, rtol=0)
+    stream.reset()
+    answers = [stream.push(frame) for frame in FRAMES[:4]]
+    assert dict(answers[-1]) == pytest.approx(dict(recognizer.predict(FRAMES[:4])), abs=1e-4)
+
+
+def assert_fast_streams_are_right(path, device, **options):
+    """Two streams in turns, a change of the frames' size and a reset, to half precision."""
+    frames = [*FRAMES[:5], *noise(4, 44, 36)]
+    recognizer = tsm.load(path, device, **options)
+    one, other = recognizer.stream(), recognizer.stream()
+    assert one._runner._is_fast
+    pairs = [(logits_of(one, [frame]), other.push(frame[::-1])) for frame in frames]
+    expected = logits_on_the_whole_clip(path, frames)
+    forgetful = torch.cat([logits_on_the_whole_clip(path, [frame]) for frame in frames])
+    tolerance = (forgetful - expected).abs().max().item() / 8
+    logits = torch.cat([logits for logits, _ in pairs])
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+    one.reset()
+    torch.testing.assert_close(logits_of(one, frames[:2]), expected[:2], atol=tolerance, rtol=0)
+
+
+@pytest.mark.gpu
+def test_the_graph_computes_the_same_in_half_precision(causal):
+    assert_fast_streams_are_right(causal, "cuda")
+
+
+def test_the_steps_that_a_capture_takes_are_forgotten(causal, monkeypatch):
+    def graph(function, example):
+        function(example)
+        return function
+
+    monkeypatch.setattr(causal_runner, "Graph", graph)
+    monkeypatch.setattr(causal_runner, "_can_replay", lambda model: True)
+    assert_fast_streams_are_right(causal, "cpu", precision="fp16")
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet14t", "mobilenetv3_small_050"])
+def test_folding_changes_neither_the_result_nor_the_model(backbone, backend, tmp_path):
+    path = write_model(tmp_path / "model.safetensors", backbone, shift="causal")
+    model, frames = tsm.load(path, backend.device).model, torch.randn(3, 1, 3, 32, 32)
+    folded, plain = FoldedStep(model, torch.float32), CausalStep(model)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for frame in frames.to(backend.device):
+            torch.testing.assert_close(folded(frame), plain(frame), atol=1e-3, rtol=0)
+    saved = tsm.load(path, backend.device).model.state_dict()
+    torch.testing.assert_close(model.state_dict(), saved, atol=0, rtol=0)
+    backend.assert_ran(*["stem_cells"] * (backbone == "resnet18"))
+
+
+def test_any_other_model_slides_a_window(bidirectional, device):
+    recognizer = tsm.load(bidirectional, device)
+    stream = recognizer.stream()
+    assert stream.mode == "window"
+    for count, frame in enumerate(FRAMES, start=1):
+        expected = recognizer.predict(FRAMES[max(count - 4, 0) : count])
+        assert dict(stream.push(frame)) == pytest.approx(dict(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"heads": ["context"]}, {"non_local": ["layer2"]}, {"temporal_pool": True}]
+)
+def test_a_causal_shift_is_not_enough(options, tmp_path):
+    path = write_model(tmp_path / "model.safetensors", shift="causal", **options)
+    assert tsm.load(path, "cpu").stream().mode == "window"
+
+
+@pytest.mark.parametrize("kind", ["causal", "window"])
+def test_streams_share_a_model_and_nothing_else(kind, causal, bidirectional):
+    recognizer = tsm.load(causal if kind == "causal" else bidirectional, "cpu")
+    alone = logits_of(recognizer.stream(), FRAMES[:5])
+    one, other, buffer = recognizer.stream(), recognizer.stream(), np.empty_like(FRAMES[0])
+    for frame, expected in zip(FRAMES, alone, strict=False):
+        buffer[:] = frame  # as a camera's driver does
+        with torch.inference_mode():
+            one.push(buffer)
+        other.push(255 - frame)
+        assert torch.equal(one.logits, expected)
+    one.reset()
+    assert one.logits is None and torch.equal(logits_of(one, FRAMES[:5]), alone)
+
+
+@pytest.fixture
+def colours():
+    model = ColourModel().eval()
+    model.linear.load_state_dict({"weight": 4 * torch.eye(3), "bias": torch.zeros(3)})
+    steps = Preprocessing(num_segments=1, size=4, crop_scale=1, mean=[0] * 3, std=[1] * 3)
+    classes = ["red", "green", "blue"]
+    info = ModelInfo(architecture=None, classes=classes, preprocessing=steps, clip_seconds=0.5)
+    return Recognizer(model, info, "auto")
+
+
+def test_smoothing_outvotes_a_flicker_and_doubt_is_no_action(colours):
+    stream = colours.stream(smoothing=3, threshold=0.5, top_k=1)
+    answers = [stream.push(colour_frames(name)[0]) for name in ["red", "red", "green", "blue"]]
+    assert [answer[0][0] for answer in answers] == ["red", "red", "red", "no action"]
+    assert answers[-1] == [("no action", pytest.approx(2 / 3))]
+
+
+def test_frames_with_times_are_taken_at_the_pace_of_training(colours):
+    stream, names = colours.stream(), ["red", "green", "green", "blue"]
+    answers = map(stream.push, [colour_frames(name)[0] for name in names], [7, 7.3, 7.5, 7.9])
+    assert [answer[0][0] for answer in answers] == ["red", "red", "green", "green"]
+    with pytest.raises(tsm.TSMError, match="never go back"):
+        stream.push(colour_frames("red")[0], 1.0)
+
+
+def test_the_pace_neither_drifts_nor_bursts():
+    pace = Pace(0.25)
+    assert sum(pace.admits(n / 30) for n in range(3000)) == 400
+    assert [pace.admits(time) for time in (200, 200.1, 200.2, 200.3)] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({}, [FRAMES], r"\[H, W, 3\], not uint8 \[9, 40, 50, 3\]"),
+        ({}, [FRAMES[0] / 255], "not float64"),
+        ({}, [None], "not NoneType"),
+        ({}, [FRAMES[0], float("nan")], "time"),
+        ({"smoothing": 0}, [], "smoothing"),
+        ({"threshold": 2}, [], "threshold"),
+        ({"top_k": 0}, [], "top_k"),
+    ],
+)
+def test_bad_arguments_are_named(colours, options, arguments, message):
+    with pytest.raises(tsm.TSMError, match=message):
+        colours.stream(**options).push(*arguments)

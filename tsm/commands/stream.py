@@ -1,0 +1,39 @@
+"""Label a file, a camera or a stream URL as it plays; prints JSON lines."""
+
+import json
+import sys
+
+from jsonargparse import ArgumentParser, Namespace
+
+from tsm.commands import add_model_arguments
+
+OPTIONS = ("top_k", "threshold", "smoothing")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("SOURCE", help="A video file, a camera's number, or a URL such as rtsp://...")
+    add("--top_k", type=int, metavar="K", help="Classes to show; by default 5.")
+    add("--threshold", type=float, metavar="P", help="Below this probability, no action.")
+    add("--smoothing", type=int, metavar="N", help="Steps whose logits are averaged.")
+    add("--clip_seconds", type=float, metavar="S", help="A clip's span; by default as in training.")
+
+
+def run(arguments: Namespace) -> int:
+    from tsm.inference import load
+    from tsm.inference.pace import Pace
+    from tsm.inference.sources import read_source
+
+    precision = arguments.get("precision", "auto")
+    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
+    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    stream = recognizer.stream(**{name: arguments[name] for name in OPTIONS if name in arguments})
+    # Paced at the source, so that the other frames are never converted or queued.
+    for taken, frame in enumerate(read_source(arguments.SOURCE, Pace(stream.interval))):
+        if not taken:
+            print(f"Mode {stream.mode}, a frame every {stream.interval:.3g} s", file=sys.stderr)
+        predictions = [{"label": label, "probability": p} for label, p in stream.push(frame.pixels)]
+        line = {"time": round(frame.time, 3), "dropped": frame.number - taken}
+        print(json.dumps({**line, "predictions": predictions}), flush=True)
+    return 0

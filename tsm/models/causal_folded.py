@@ -1,0 +1,68 @@
+"""The causal step at its fastest: on a copy of the weights, with BatchNorm folded into them."""
+
+import copy
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from timm.layers import BatchNormAct2d
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+from tsm.models.causal import CachedShift, CausalStep
+from tsm.models.folded import FoldedResNet
+from tsm.models.network import TSM
+from tsm.models.resnet import Block, Parts, read_resnet
+from tsm.ops import _dispatch
+
+
+class FoldedStep:
+    """As `CausalStep`, computing in `dtype` up to the classifier."""
+
+    @torch.no_grad()
+    def __init__(self, model: TSM, dtype: torch.dtype) -> None:
+        step = copy.deepcopy(CausalStep(model))
+        self.shifts, self._classifier, self._dtype = step.shifts, step.classifier, dtype
+        self._head = step.backbone.forward_head
+        self._body: Callable[[Tensor], Tensor]
+        parts = read_resnet(model.backbone)
+        if parts and _is_standard(parts) and _dispatch.has_kernels(model.classifier.weight):
+            self._body = FoldedResNet(_with_caches(parts, step.shifts), dtype)
+        else:
+            _fold_norms(step.backbone)
+            self._body = step.backbone.to(dtype, memory_format=torch.channels_last).forward_features
+
+    def __call__(self, frame: Tensor) -> Tensor:
+        maps = self._body(frame.to(self._dtype, memory_format=torch.channels_last))
+        return self._classifier(self._head(maps).float())
+
+
+class _CachedBlock(Block):
+    def groups(self, x: Tensor) -> None:
+        """No kernel can move the channels, as the frame before is not in `x`."""
+
+
+def _is_standard(parts: Parts) -> bool:
+    has_usual_stem = parts.stem is not None and parts.stem.is_standard
+    return has_usual_stem and all(isinstance(block, Block) for block in parts.blocks)
+
+
+def _with_caches(parts: Parts, shifts: list[CachedShift]) -> Parts:
+    remaining: Any = iter(shifts)
+    blocks: Any = parts.blocks
+    cached = [_CachedBlock(block.shift and next(remaining), *block[1:]) for block in blocks]
+    return parts._replace(stages=[list(cached)])
+
+
+def _fold_norms(backbone: nn.Module) -> None:
+    """timm registers a block's layers in the order in which they run."""
+    layers = [item for item in backbone.named_modules() if not isinstance(item[1], CachedShift)]
+    norm: Any
+    for (_, conv), (name, norm) in pairwise(layers):
+        if isinstance(conv, nn.Conv2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d):
+            statistics = norm.running_mean, norm.running_var, norm.eps
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+            )
+            backbone.set_submodule(name, getattr(norm, "act", nn.Identity()))
