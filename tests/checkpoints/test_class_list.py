@@ -14,7 +14,7 @@ NAMES = ["wave, then bow", "3 point shot", "café"]
         ("a.csv", '"wave, then bow",\n3\xa0point shot,\ncafé,\n,\n'),
         ("a.txt", "1 wave, then bow\n2 3 point shot\n3 café\n"),
         ("a.csv", '2,café\n0,"wave, then bow"\n1,3 point shot\n'),
-        ("a.json", '["wave, then bow", "3 point shot", "café"]'),
+        ("a.json", '["wave, then bow", "3 point shot", "cafe\u0301"]'),
         ("a.JSON", '{"café": "2", "wave, then bow": 0, "3 point shot": "1"}'),
     ],
 )
@@ -28,7 +28,7 @@ def test_each_spelling_gives_the_same_names(tmp_path, name, text):
     [
         ("a.txt", b"a\nb\na", "'a' is listed twice"),
         ("a.txt", b"1 a\n3 b", "'b' has the number 3, where 2 is next"),
-        ("a.txt", "a\nb".encode("utf-16"), "save it as UTF-8"),
+        ("a.txt", "a\nb".encode("utf-16"), "as UTF-8"),
         ("a.json", b'{"a": 0, "a": 1}', "twice"),
         ("a.json", b'{"a": "b"}', "map each name to its number"),
         ("a.json", b"a", "line 1"),

@@ -90,7 +90,7 @@ def test_a_silent_sender_and_one_of_text_are_errors(monkeypatch):
     ("source", "message"),
     [
         ("absent.mp4", "no such file"),
-        ("9999", "9999: "),
+        ("/dev/video9999", "video9999: "),
         ("file:///absent.mp4", "must start with one of http"),
     ],
 )

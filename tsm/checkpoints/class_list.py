@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from tsm.data.annotations.text import clean_label, read_text
 from tsm.errors import TSMError
 
 _NUMBERED = re.compile(r"(\d+)(?:\s*[,;:]\s*|\.?\s+)(\S.*)")
@@ -12,21 +13,20 @@ _NUMBERED = re.compile(r"(\d+)(?:\s*[,;:]\s*|\.?\s+)(\S.*)")
 
 def read_class_list(path: Path) -> list[str]:
     """A name a line, with or without its number first; or JSON: a list, or names to numbers."""
+    text = read_text(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
         names = _from_json(text) if path.suffix.lower() == ".json" else _from_lines(text)
+        names = [clean_label(name) for name in names]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{repeated[0]!r} is listed twice")
-    except UnicodeDecodeError:
-        raise TSMError(f"cannot read the class names in {path}: save it as UTF-8") from None
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise TSMError(f"cannot read the class names in {path}: {error}") from None
     return names
 
 
 def _from_lines(text: str) -> list[str]:
     # A spreadsheet leaves a separator for each empty cell.
-    lines = [kept for line in text.splitlines() if (kept := " ".join(line.split()).strip(",; "))]
+    lines = [kept for line in text.splitlines() if (kept := clean_label(line).strip(",; "))]
     numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     if len(numbered) == len(lines):
         return _in_order([(int(match[1]), _unquoted(match[2])) for match in numbered])

@@ -52,7 +52,7 @@ def read_source(source: str, pace: Pace) -> Iterator[Frame]:
     except av.ExitError:
         raise VideoError(f"{source}: nothing came for {TIMEOUT_SECONDS} seconds") from None
     except (av.FFmpegError, ValueError) as error:
-        raise VideoError(f"{source}: {getattr(error, 'strerror', error)}") from None
+        raise VideoError(f"{address['file']}: {getattr(error, 'strerror', error)}") from None
 
 
 def _address(source: str) -> dict[str, Any] | None:

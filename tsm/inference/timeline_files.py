@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from tsm.data.atomic import replacing
+from tsm.checkpoints.atomic import write_atomically
 from tsm.inference.timeline import Segment
 
 VERSION = 1
@@ -27,8 +27,7 @@ def write_timeline(path: Path, video: str, segments: list[Segment], duration: fl
         content = _as_csv(segments).encode()
     else:
         content = (_as_srt if suffix == ".srt" else _as_vtt)(segments).encode()
-    with replacing(path) as file:
-        file.write(content)
+    write_atomically(path, content)
 
 
 def as_json(video: str, segments: list[Segment]) -> str:
