@@ -118,15 +118,14 @@ def peer_step(model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16
 
 
 def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
-    """Milliseconds and peak GiB, once the step agrees with the first one that was timed."""
+    """Milliseconds and GiB, once the step agrees with the first one that was timed."""
     truth.append(step().clone())
     assert (truth[-1] - truth[0]).norm() < 0.05 * truth[0].norm()
     calls = max(2, round(1e5 / wall_microseconds(step, calls=2, repeats=2)))
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    return wall_microseconds(
-        step, calls, repeats=5
-    ) / 1000, torch.cuda.max_memory_allocated() / 2**30
+    torch.cuda.empty_cache()
+    milliseconds = wall_microseconds(step, calls, repeats=5) / 1000
+    return milliseconds, torch.cuda.memory_reserved() / 2**30  # a CUDA graph's is not "allocated"
 
 
 def measure(name: str) -> list[Row]:

@@ -33,8 +33,8 @@ def test_matches_the_plain_module(backend, case, monkeypatch):
     before = deepcopy(model.state_dict())
     engine = Engine(model, "fp32")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for in_place_bytes, width in [(0, 34), (2**24, 36), (2**24, 36), (2**24, 36)]:
-            monkeypatch.setattr(folded, "_IN_PLACE_BYTES", in_place_bytes)
+        for large_bytes, width in [(0, 34), (2**24, 36), (2**24, 36), (2**24, 36)]:
+            monkeypatch.setattr(folded, "_LARGE_BYTES", large_bytes)
             clips = torch.randn(2, 3, 3, 19, width, device=backend.device)
             assert error(engine(clips), model, clips) < 1e-5
     assert_same(model.state_dict(), before)

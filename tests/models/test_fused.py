@@ -183,7 +183,7 @@ def test_works_under_ddp(backend, tmp_path):
     torch.distributed.init_process_group("nccl", store, rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(model)
-        for _ in range(2):
+        for _ in range(5):
             results, expected = (step(each, clips, torch.bfloat16) for each in (wrapped, alone))
     finally:
         torch.distributed.destroy_process_group()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tsm.ops._capture import capturing
+
 
 class Graph:
     """`function` of one tensor, for inputs shaped like `example`. Threads and streams may share it.
@@ -19,17 +21,10 @@ class Graph:
             self._input, self._stream = example.clone(), torch.cuda.current_stream()
             side = torch.cuda.Stream()
             side.wait_stream(self._stream)
-            with torch.cuda.stream(side):
-                function(
-                    self._input
-                )  # compiles, tunes and allocates workspaces, as a capture cannot
-                # A DataLoader's thread may be pinning memory meanwhile.
-                self._graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self._output = function(self._input)
-                finally:
-                    self._graph.capture_end()
-            self._stream.wait_stream(side)
+            with torch.cuda.stream(side):  # a capture cannot compile, tune or make workspaces
+                function(self._input)
+            with capturing(self._graph, side):
+                self._output = function(self._input)
 
     def __call__(self, x: Tensor) -> Tensor:
         with self._lock:

@@ -15,9 +15,13 @@ from tsm.models.resnet import Block, Layer, Parts
 from tsm.ops import _stem
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._shift_in_place import shift_in_place, undo_shift
+from tsm.ops._temporal_shift import STEPS, TemporalShift, group_ends
 
-# Below this a tensor stays in L2, where one copy is quicker than two launches.
-_IN_PLACE_BYTES = 2**24
+# A smaller tensor stays in L2, where a shifted copy is the quickest.
+_LARGE_BYTES = 2**24
+# Memory serves shorter runs than this, with gaps between them, no quicker than the whole tensor.
+_RUN_BYTES = 256
+_NARROW_CHANNELS = 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,21 @@ class FoldedConv:
         return cls(
             weight.detach(), bias.detach(), conv.stride, conv.padding, conv.dilation, conv.groups
         )
+
+    @property
+    def is_memory_bound(self) -> bool:
+        """Whether it is 1x1, and so narrow that three times the arithmetic would cost little."""
+        window = (self.weight.shape[2:], self.stride, self.padding, self.groups)
+        return window == ((1, 1), (1, 1), (0, 0), 1) and len(self.weight) <= _NARROW_CHANNELS
+
+    def over_time(self, shift: TemporalShift) -> "FoldedConv":
+        """This 1x1 convolution after a shift, as a 3x1 one of `[clip, channel, frame, pixel]`."""
+        channels = self.weight.shape[1]
+        first_end, second_end = group_ends(channels, shift.shift_ratio)
+        steps = torch.zeros(channels, 1, 1, device=self.weight.device)
+        steps[:first_end], steps[first_end:second_end] = STEPS[shift.direction]
+        taps = [self.weight * (steps == step) for step in (-1, 0, 1)]
+        return FoldedConv(torch.cat(taps, dim=2), self.bias, padding=(1, 0))
 
     def to(self, dtype: torch.dtype) -> "FoldedConv":
         weight = self.weight.to(dtype, memory_format=torch.channels_last)
@@ -64,30 +83,53 @@ class FoldedBlock:
     """Takes a packed NHWC tensor, which it may overwrite."""
 
     def __init__(self, block: Block, dtype: torch.dtype) -> None:
-        self.block, self.downsample = block, None
+        self.block, self.downsample, self.first_over_time = block, None, None
         first, *inner, last = map(FoldedConv.of, block.layers)
         if block.downsample:
             downsample = FoldedConv.of(block.downsample)
-            last, self.downsample = (
-                replace(last, bias=last.bias + downsample.bias),
-                downsample.to(dtype),
-            )
+            last = replace(last, bias=last.bias + downsample.bias)
+            self.downsample = downsample.to(dtype)
+        if block.shift and first.is_memory_bound:
+            self.first_over_time = first.over_time(block.shift).to(dtype)
         self.first, *self.inner, self.last = (conv.to(dtype) for conv in (first, *inner, last))
 
     def __call__(self, x: Tensor) -> Tensor:
-        skip, shift, groups = x, self.block.shift, self.block.groups(x)
-        if self.downsample:
-            skip = self.downsample.unbiased(self.block.pool(x) if self.block.pool else x)
-        if groups and (self.downsample or x.nbytes >= _IN_PLACE_BYTES):
+        if self.downsample is None:
+            return self.last.relu(self.branch(x), x)
+        if x.nbytes >= _LARGE_BYTES or not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            skip = self.skip(x)
+            return self.last.relu(self.branch(x), skip)
+        # Small convolutions leave most of the GPU idle, and a graph can run two at once.
+        stream, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(stream)
+        with torch.cuda.stream(side):
+            skip = self.skip(x)
+        branch = self.branch(x)
+        stream.wait_stream(side)
+        return self.last.relu(branch, skip)
+
+    def skip(self, x: Tensor) -> Tensor:
+        assert self.downsample
+        return self.downsample.unbiased(self.block.pool(x) if self.block.pool else x)
+
+    def branch(self, x: Tensor) -> Tensor:
+        """Up to the last convolution. It leaves x as it was, unless the skip is done with it."""
+        shift, groups, large = self.block.shift, self.block.groups(x), x.nbytes >= _LARGE_BYTES
+        if large and shift and self.first_over_time:
+            frames, channels, height, width = x.shape
+            clips = x.permute(0, 2, 3, 1).view(-1, shift.num_segments, height * width, channels)
+            out = self.first_over_time.relu(clips.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            out = out.view(frames, height, width, -1).permute(0, 3, 1, 2)
+        elif large and groups and groups.moving_channels * x.itemsize >= _RUN_BYTES:
             edges = shift_in_place(x, groups)
-            branch = self.first.relu(x)
-            if not self.downsample:
+            out = self.first.relu(x)
+            if self.downsample is None:
                 undo_shift(x, groups, edges)
         else:
-            branch = self.first.relu(shift(x) if shift else x)
+            out = self.first.relu(shift(x) if shift else x)
         for conv in self.inner:
-            branch = conv.relu(branch)
-        return self.last.relu(branch, skip)
+            out = conv.relu(out)
+        return out
 
 
 class FoldedStem:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tsm.models.resnet import Block, Layer, Parts, read_resnet
+from tsm.models.replay import run_or_replay
+from tsm.models.resnet import Block, Parts, read_resnet
 from tsm.ops import _dispatch, _stem
 from tsm.ops._batch_norm import Forked, Skip, batch_norm_relu
 from tsm.ops._batch_norm_launch import Fork, Scratch
@@ -19,7 +20,8 @@ Follower = Block | nn.Module | None
 def frame_features(backbone: Any, frames: Tensor, fused: bool) -> Tensor:
     """What `backbone(frames)` returns."""
     if fused and _suits_kernels(frames) and (parts := read_resnet(backbone)):
-        return backbone.forward_head(_Pass(frames).run(parts))
+        out = run_or_replay(lambda frames: _Pass(frames).run(parts), frames, backbone, parts)
+        return backbone.forward_head(out)
     if frames.is_cuda:
         frames = frames.contiguous(memory_format=torch.channels_last)
     return backbone(frames)
@@ -70,7 +72,7 @@ class _Pass:
         return state.branch
 
     def weights(self, blocks: list[Block]) -> Iterator[Tensor]:
-        weights = [layer.conv.weight for block in blocks for layer in _layers(block)]
+        weights = [layer.conv.weight for block in blocks for layer in block.all_layers]
         if weights and self.dtype != torch.float32:
             weights = _Cast.apply(self.dtype, *weights)
         return iter(weights)
@@ -114,10 +116,6 @@ class _Pass:
 
 def _unforked(x: Tensor) -> Forked:
     return Forked(x, x)
-
-
-def _layers(block: Block) -> list[Layer]:
-    return [*block.layers, block.downsample] if block.downsample else block.layers
 
 
 def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:

@@ -32,6 +32,10 @@ class Block(NamedTuple):
     pool: nn.Module | None
     """ResNet-D has one before the downsampling convolution."""
 
+    @property
+    def all_layers(self) -> list[Layer]:
+        return [*self.layers, self.downsample] if self.downsample else self.layers
+
     def groups(self, x: Tensor) -> Groups | None:
         """The shift of a tensor with x's frames and channels, if it moves whole packs."""
         if self.shift is None or len(x) % self.shift.num_segments:
@@ -55,6 +59,13 @@ class Parts(NamedTuple):
     @property
     def blocks(self) -> Iterator[Block | nn.Module]:
         return (block for stage in self.stages for block in stage)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those of the parts that were recognised."""
+        blocks = [block for block in self.blocks if isinstance(block, Block)]
+        stem = [Layer(self.stem.conv, self.stem.norm)] if self.stem else []
+        return stem + [layer for block in blocks for layer in block.all_layers]
 
 
 def read_resnet(backbone: Any) -> Parts | None:

@@ -49,6 +49,14 @@ def reference(
     return move_groups(y, *fork.groups), y[..., ::stride, ::stride]
 
 
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise TSMError(
+            "the fused kernels have no double backward: for create_graph=True, "
+            "set model.fused = False before the forward pass"
+        )
+
+
 class _Call(NamedTuple):
     """The arguments that have no gradient."""
 
@@ -101,11 +109,7 @@ class _Function(torch.autograd.Function):
     def backward(
         ctx: Any, grad: Tensor | None, grad_skip: Tensor | None = None, _: None = None
     ) -> Any:
-        if torch.is_grad_enabled():
-            raise TSMError(
-                "the fused kernels have no double backward: for create_graph=True, "
-                "set model.fused = False before the forward pass"
-            )
+        refuse_double_backward()
         x, picked, taps, mask, *saved = ctx.saved_tensors
         scratch, (eps, frozen) = ctx.scratch, ctx.norms[0]
         norm = Norm._make((*saved[:4], eps))

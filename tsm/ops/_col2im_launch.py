@@ -48,7 +48,7 @@ _TILED_KERNEL = Kernel(
 _TILE_BYTES = 48 * 1024
 _TILE_THREADS = 512
 _TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
-_GRID_THREADS = 2**19  # enough to fill a large GPU
+_GRID_THREADS = 2**17  # enough to fill a large GPU
 
 
 class _Tile(NamedTuple):

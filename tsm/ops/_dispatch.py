@@ -48,6 +48,19 @@ def uses_kernels(x: Tensor) -> bool:
     return has_kernels(x) and not needs_standard_ops()
 
 
+def can_launch_directly(x: Tensor) -> bool:
+    """Whether torch's dispatcher, a quarter of a small call's time, has nothing to do for x."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (x.requires_grad and torch.is_grad_enabled())
+        or torch.overrides.has_torch_function_unary(x)
+        or torch._C._len_torch_dispatch_stack()
+        or x.is_neg()
+        or x._is_zerotensor()
+    )
+
+
 def apply(function: type[torch.autograd.Function], op: Any, *args: Any) -> Any:
     """Calls an op through its autograd function, or directly when there is nothing to record."""
     if torch.is_grad_enabled():

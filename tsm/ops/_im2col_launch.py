@@ -45,7 +45,7 @@ _TILED_KERNEL = Kernel(
     ],
 )
 _TILE_BYTES = 16 * 1024
-_WRITTEN_BYTES = 64 * 1024  # larger tiles finish too unevenly
+_WRITTEN_BYTES = 48 * 1024  # larger tiles finish too unevenly
 _TILE_ROWS = 8
 _TILE_PLANES = 16
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.ops._checks import check_int, check_tensor
-from tsm.ops._dispatch import apply, define, memory_format_of, uses_kernels
+from tsm.ops._dispatch import apply, can_launch_directly, define, memory_format_of, uses_kernels
 from tsm.ops._runtime import (
     FLOAT_WORD_PACKS,
     PACK_BYTES,
@@ -87,7 +87,7 @@ def _plan(
     memory_format: torch.memory_format,
     itemsize: int,
     misalignment: int,
-    *settings: Any,
+    settings: tuple[Any, ...],
 ) -> tuple[Variant, int, np.void]:
     """The variant, the blocks and the kernel's `Plan`. Cached, as it costs more than the launch."""
     frames, channels, height, width = shape
@@ -103,12 +103,14 @@ def _plan(
 
 
 def _launch(x: Tensor, *settings: Any) -> Tensor:
-    memory_format = memory_format_of(x)
-    x = x.contiguous(memory_format=memory_format)
+    memory_format = torch.contiguous_format
+    if not x.is_contiguous():
+        memory_format = memory_format_of(x)
+        x = x.contiguous(memory_format=memory_format)
     out = torch.empty_like(x, memory_format=memory_format)
     if extent := x.numel():
-        layout = (x.shape, memory_format, x.itemsize, x.data_ptr() % PACK_BYTES)
-        variant, blocks, plan = _plan(*layout, *settings)
+        layout = x.shape, memory_format, x.itemsize, x.data_ptr() % PACK_BYTES
+        variant, blocks, plan = _plan(*layout, settings)
         _KERNEL.launch(variant, blocks, x, out, plan, extent=extent)
     return out
 
@@ -163,7 +165,9 @@ def temporal_shift(
             f"x has {x.shape[0]} frames, which is not a multiple of num_segments={num_segments}"
         )
     args = (x, num_segments, float(shift_ratio), *STEPS[direction])
-    return apply(_Function, _op, *args) if uses_kernels(x) else reference(*args)
+    if not uses_kernels(x):
+        return reference(*args)
+    return _launch(*args) if can_launch_directly(x) else apply(_Function, _op, *args)
 
 
 class TemporalShift(nn.Module):

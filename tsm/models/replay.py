@@ -1,0 +1,201 @@
+"""Replays the fused path's forward and backward passes as CUDA graphs, once they repeat.
+
+Launching a ResNet-50's kernels takes Python as long as a fast GPU needs for 32 clips.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tsm.models.resnet import Block, Layer, Parts
+from tsm.ops._batch_norm import refuse_double_backward
+from tsm.ops._capture import capturing
+
+_REPEATS = 3
+# A graph keeps its memory. There must be room beside it for a pass of another shape, and to spare.
+_MEMORY_FACTOR = 3
+
+Pass = Callable[[Tensor], Tensor]
+
+
+class _Graphs:
+    """One pass, captured. Its activations serve one forward pass at a time."""
+
+    def __init__(self, run: Pass, frames: Tensor, layers: list[Layer]) -> None:
+        self.frames = frames.clone()
+        self.statistics = [buffer.detach() for _, norm in layers for buffer in norm.buffers()]
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.owner: Callable[[], object] = lambda: None
+
+        def gradients(out: Tensor, leaves: list[Tensor]) -> tuple[Tensor, ...]:
+            return torch.autograd.grad(out, [x for x in leaves if x.requires_grad], self.grad_out)
+
+        with _aliased(layers) as leaves, self.statistics_kept():  # cuDNN cannot tune in a capture
+            out = run(self.frames)
+            self.grad_out = torch.zeros_like(out)
+            gradients(out, leaves)
+        del out
+        torch.cuda.empty_cache()  # the graphs have a pool of their own
+        stream = torch.cuda.Stream()
+        with _aliased(layers) as self.leaves:
+            with capturing(self.forward, stream):
+                out = run(self.frames)
+            with capturing(self.backward, stream, self.forward.pool()):
+                self.grads = gradients(out, self.leaves)
+        self.out = out.detach()
+
+    @contextmanager
+    def statistics_kept(self) -> Iterator[None]:
+        kept = [tensor.clone() for tensor in self.statistics]
+        try:
+            yield
+        finally:
+            for tensor, value in zip(self.statistics, kept, strict=True):
+                tensor.data.copy_(value)
+
+
+@contextmanager
+def _aliased(layers: list[Layer]) -> Iterator[list[Tensor]]:
+    """Stands fresh leaves in for the parameters, whose hooks and streams a capture must avoid."""
+    slots = _slots(layers)
+    parameters = [owner[name] for owner, name in slots]
+    leaves: list[Tensor] = [nn.Parameter(x.detach(), x.requires_grad) for x in parameters]
+    try:
+        for (owner, name), leaf in zip(slots, leaves, strict=True):
+            owner[name] = leaf
+        yield leaves
+    finally:
+        for (owner, name), parameter in zip(slots, parameters, strict=True):
+            owner[name] = parameter
+
+
+def _slots(layers: list[Layer]) -> list[tuple[dict[str, Any], str]]:
+    return [
+        (module._parameters, name)
+        for conv, norm in layers
+        for module, name in ((conv, "weight"), (norm, "weight"), (norm, "bias"))
+    ]
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphs: _Graphs, frames: Tensor, *trained: Tensor) -> Tensor:
+        ctx.graphs, ctx.spent, graphs.owner = graphs, False, weakref.ref(ctx)
+        ctx.save_for_backward(*trained)
+        graphs.frames.copy_(frames)
+        graphs.forward.replay()
+        return graphs.out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        _ = ctx.saved_tensors  # raises if the weights have changed, or the graph has been freed
+        graphs = ctx.graphs
+        if ctx.spent:  # the last backward pass reused the activations' memory
+            with graphs.statistics_kept():
+                graphs.forward.replay()
+        graphs.grad_out.copy_(grad)
+        graphs.backward.replay()
+        ctx.spent = True
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.graphs, graphs.owner = None, lambda: None
+        return None, None, *torch._foreach_mul(graphs.grads, 1)
+
+
+@dataclass
+class _History:
+    """The graphs of the last pass that came several times in a row."""
+
+    graphs: _Graphs | None = None
+    graphs_key: object = None
+    last_key: object = None
+    repeats: int = 0
+    activation_bytes: int = 0
+
+
+# Not attributes, so that a model can still be copied and pickled.
+_HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
+
+
+def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) -> Tensor:
+    """What `run(frames)` returns, where `run` computes the backbone's `parts`."""
+    if not _may_capture(frames, parts):
+        return run(frames)
+    layers = parts.layers
+    parameters = [owner[name] for owner, name in _slots(layers)]
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    shared = len(set(map(id, parameters))) < len(parameters)
+    if not trained or shared or any(norm.momentum is None for _, norm in layers):
+        return run(frames)
+
+    key, history = _key(frames, parts, parameters), _HISTORIES.setdefault(backbone, _History())
+    history.repeats = history.repeats + 1 if key == history.last_key else 1
+    history.last_key = key
+    if history.repeats == _REPEATS and key != history.graphs_key:
+        history.graphs = history.graphs_key = None
+        if _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
+            with torch.cuda.device(frames.device):
+                history.graphs, history.graphs_key = _Graphs(run, frames, layers), key
+    if history.graphs and key == history.graphs_key and history.graphs.owner() is None:
+        return _Replay.apply(history.graphs, frames, *trained)
+    if history.repeats != _REPEATS - 1:
+        return run(frames)
+    before = torch.cuda.memory_allocated(frames.device)
+    out = run(frames)
+    history.activation_bytes = torch.cuda.memory_allocated(frames.device) - before
+    return out
+
+
+def release_graphs(backbone: nn.Module) -> None:
+    _HISTORIES.pop(backbone, None)
+
+
+def _may_capture(frames: Tensor, parts: Parts) -> bool:
+    return (
+        frames.is_cuda
+        and torch.is_grad_enabled()
+        and not frames.requires_grad
+        and parts.stem is not None
+        and parts.stem.is_standard
+        and all(isinstance(block, Block) for block in parts.blocks)
+        and not torch.cuda.is_current_stream_capturing()
+        and not torch.is_anomaly_enabled()
+        and not torch._C._len_torch_dispatch_stack()
+        # Checkpointing and offloading want the activations, and may run within a backward pass.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        and torch._C._current_graph_task_id() == -1
+    )
+
+
+def _key(frames: Tensor, parts: Parts, parameters: list[Tensor]) -> object:
+    """All that a capture fixes."""
+    cudnn: Any = torch.backends.cudnn
+    layers = parts.layers
+    return (
+        (frames.shape, frames.dtype, threading.get_ident()),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision),
+        torch.are_deterministic_algorithms_enabled(),
+        [(x.data_ptr(), x.requires_grad) for x in parameters],
+        [
+            (conv.stride, conv.padding, conv.dilation, norm.training, norm.momentum, norm.eps)
+            for conv, norm in layers
+        ],
+        [x is not None and x.data_ptr() for _, norm in layers for x in norm._buffers.values()],
+        [
+            (repr(b.pool), b.shift and b.shift.extra_repr())
+            for b in parts.blocks
+            if isinstance(b, Block)
+        ],
+    )
+
+
+def _spare_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
