@@ -29,7 +29,7 @@ from tsm.inference.engine import Engine
 
 CLASSES, SIDE = 400, 224
 FIRST_STEP_TARGET = 3
-CACHES = ("CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+CACHES = ("CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 Step = Callable[[], Tensor]
 """Returns the logits."""
@@ -114,7 +114,8 @@ def our_step(model: tsm.TSM, clips: Tensor) -> Step:
 
 
 def peer_step(model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16) -> Step:
-    return step_of(peers.compiled(model, one_clip=len(clips) == 1), clips, dtype)
+    """Small batches would be bound by the host, and get CUDA graphs."""
+    return step_of(peers.compiled(model, graphs=len(clips) <= 8), clips, dtype)
 
 
 def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
@@ -170,6 +171,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(names)}")
     parser.add_argument("--json", type=Path, help="also save the rows, for benchmarks.chart")
     args = parser.parse_args()
+    if unknown := set(args.cases) - set(names):
+        parser.error(f"there is no case {min(unknown)}")
 
     print(f"{environment()}\n")
     print("| Case | Unit | tsm | Compiled | Paper's way | Compiled / tsm | Target | Met |")

@@ -22,6 +22,11 @@ from tsm import ops
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 SLOWEST_AGAINST_PYTORCH = 1.05
 HOST_MICROSECONDS = 20
+CONVOLUTIONS = [
+    ((64, 64, 56, 56), 64, 3, 1, 1),
+    ((64, 3, 224, 224), 64, 7, 2, 3),
+    ((256, 3, 224, 224), 768, 16, 16, 0),
+]
 
 
 @dataclass
@@ -86,6 +91,26 @@ def measure(op: str, dtype: str, case: Case) -> Iterator[Row]:
         yield Row(op, case.label, dtype, direction, ours[i], copy, best_eager, best_compiled, met)
 
 
+def compare_with_cudnn() -> None:
+    print(
+        "\n| Convolution, bf16 NHWC, forward and backward | Im2ColConv2d | cuDNN |\n|---|--:|--:|"
+    )
+    for shape, outputs, taps, stride, padding in CONVOLUTIONS:
+        x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+        x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+        times = []
+        for kind in (ops.Im2ColConv2d, torch.nn.Conv2d):
+            conv = kind(shape[1], outputs, taps, stride, padding, bias=False).to(x)
+            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+            times.append(gpu_microseconds(partial(both_passes, conv, x, torch.randn_like(conv(x)))))
+        label = f"{'x'.join(map(str, shape))} to {outputs}, {taps}x{taps}/{stride}"
+        print(f"| {label} | {times[0]:.0f} | {times[1]:.0f} |")
+
+
+def both_passes(conv: torch.nn.Conv2d, x: Tensor, grad: Tensor) -> object:
+    return torch.autograd.grad(conv(x), [x, conv.weight], grad)
+
+
 @torch.no_grad()
 def host_time_is_met() -> bool:
     x = torch.randn(FRAMES, 16, 4, 4, device="cuda")
@@ -115,6 +140,8 @@ def main() -> None:
                 print(*rows[-2:], sep="\n", flush=True)
     if args.json:
         args.json.write_text(json.dumps([asdict(row) for row in rows]))
+    if "im2col" in (args.ops or CASES):
+        compare_with_cudnn()
     sys.exit(0 if host_time_is_met() and all(row.met for row in rows) else 1)
 
 

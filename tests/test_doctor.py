@@ -23,7 +23,7 @@ def test_reports_a_healthy_install(capsys):
 def test_a_gpu_without_cupy_gets_the_install_command(idle_gpu, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert not doctor.report()
-    assert 'pip install "cupy-cuda13x>=14"' in capsys.readouterr().out
+    assert 'pip install "cupy-cuda13x>=14.2"' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("packages", [["cupy-cuda12x"], ["cupy-cuda12x", "cupy-cuda13x"]])
@@ -45,4 +45,4 @@ def test_only_pyav_is_required(monkeypatch, capsys, module, healthy):
 @pytest.mark.gpu
 def test_runs_each_ops_kernels(capsys):
     assert doctor.report()
-    assert capsys.readouterr().out.count("kernels ran") == 5
+    assert capsys.readouterr().out.count("kernels ran") == 6

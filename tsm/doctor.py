@@ -3,6 +3,7 @@
 import platform
 import shutil
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -37,6 +38,7 @@ def _findings() -> Iterator[_Finding]:
     yield cupy
     if torch.cuda.is_available() and cupy.healthy:
         yield from (_run(name, *case) for name, case in _CASES.items())
+        yield _check("fused ResNet", _compare_networks)
     else:
         yield _Finding("kernels", "not run; the layers use their PyTorch references")
     yield _decoder("PyAV", "av", required=True)
@@ -71,7 +73,7 @@ def _cupy() -> _Finding:
         version = import_module("cupy").__version__
     except Exception as error:
         return _Finding("CuPy", f"{found} fails to import ({error}): {reinstall}", healthy=False)
-    if int(version.partition(".")[0]) < 14:
+    if [int(part) for part in version.split(".")[:2]] < [14, 2]:
         return _Finding("CuPy", f"{found} is too old: {install}", healthy=False)
     return _Finding("CuPy", found)
 
@@ -104,8 +106,34 @@ def _run(name: str, op: Callable[..., Tensor], shapes: list[tuple[int, ...]]) ->
         out = op(*(x.to(device) for x in inputs))
         return [out.cpu(), *torch.autograd.grad(out.square().sum(), inputs)]
 
+    return _check(
+        name,
+        lambda: torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4),
+    )
+
+
+def _compare_networks() -> None:
+    """The fused and the folded path against the plain one on the CPU."""
+    from tsm.inference.engine import Engine
+    from tsm.models.network import TSM
+
+    model, clips = TSM(2, "resnet18", num_segments=2), torch.randn(2, 2, 3, 64, 64)
+
+    def results(model: TSM, device: str) -> list[Tensor]:
+        logits = model.to(device)(clips.to(device))
+        (grad,) = torch.autograd.grad(logits.square().sum(), model.backbone.bn1.weight)
+        folded = Engine(model, "fp32")(clips.to(device))
+        return [x.detach().cpu() for x in (logits, grad, folded)]
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        pairs = zip(results(deepcopy(model), "cuda"), results(model, "cpu"), strict=True)
+    for actual, expected in pairs:
+        assert (error := (actual - expected).norm() / expected.norm()) < 0.02, f"off by {error:.0%}"
+
+
+def _check(name: str, compare: Callable[[], None]) -> _Finding:
     try:
-        torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4)
+        compare()
     except Exception as error:
         return _Finding(name, f"{type(error).__name__}: {error}", healthy=False)
     return _Finding(name, "kernels ran and match the reference")

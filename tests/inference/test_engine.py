@@ -90,6 +90,7 @@ CHANGES = {
     "loaded": lambda model, clips: model.load_state_dict(small_tsm().state_dict()),
     "new module": lambda model, clips: setattr(model.backbone.layer1[0], "act1", nn.Tanh()),
     "hook": lambda model, clips: model.backbone.bn1.register_forward_hook(lambda m, x, y: -y),
+    "padding": lambda model, clips: setattr(model.backbone.conv1, "padding", (2, 2)),
     "setting": lambda model, clips: setattr(model.backbone.layer1[0].bn1, "eps", 1.0),
 }
 

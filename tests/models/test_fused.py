@@ -4,6 +4,7 @@ import pytest
 import torch
 from timm.models.resnet import BasicBlock
 from torch import nn
+from torch.nn.utils import prune
 
 import tsm
 from tests.models.networks import small_tsm
@@ -121,6 +122,15 @@ CHANGES = {
     "own forward": lambda net: setattr(net.layer1[1].act2, "forward", torch.tanh),
     "activation": lambda net: setattr(net.layer3[0], "act1", nn.SiLU()),
     "extra child": lambda net: net.layer2.insert(1, nn.Softsign()),
+    "own features": lambda net: setattr(
+        net, "forward_features", lambda x: x.mean((1, 2, 3), True).expand(-1, 512, 1, 1)
+    ),
+    "function": lambda net: (
+        delattr(net.layer1[0], "act2"),
+        setattr(net.layer1[0], "act2", torch.tanh),
+    ),
+    "pruned": lambda net: prune.remove(prune.l1_unstructured(net.bn1, "weight", 0.2), "weight"),
+    "own buffer": lambda net: net.bn1.register_buffer("extra", torch.ones(1)),
     "gate": lambda net: setattr(net.layer1[0], "se", nn.Softsign()),
     "group norm": lambda net: setattr(net.layer2[0].downsample, "1", nn.GroupNorm(4, 128)),
 }
@@ -138,7 +148,26 @@ def test_nobodys_code_is_bypassed(backend, change):
         model.fused = False
         plain = model(clips)
     torch.testing.assert_close([fused, folded], [plain, plain], rtol=1e-4, atol=1e-4)
-    assert ("batch_norm_apply" in backend.launched) == (change != "backbone hook")
+    assert ("batch_norm_apply" in backend.launched) == (
+        change not in ("backbone hook", "own features")
+    )
+
+
+@on_kernels
+def test_a_patched_class_is_not_bypassed(backend, monkeypatch):
+    forward = BasicBlock.forward
+    monkeypatch.setattr(BasicBlock, "forward", lambda self, x: 2 * forward(self, x))
+    assert "plain path" in small_tsm().describe(backend.device)
+
+
+@on_kernels
+def test_a_replica_of_data_parallel_takes_the_plain_path(backend):
+    """Its weights are attributes, not parameters."""
+    model, clips = small_tsm().to(backend.device), clips_on(backend.device)
+    for module in model.modules():
+        vars(module).update(module._parameters, _parameters={})
+    assert model(clips).shape == (2, 16)
+    assert "batch_norm_apply" not in backend.launched
 
 
 @on_kernels

@@ -150,11 +150,23 @@ def test_no_graph_without_memory_to_spare(backend, monkeypatch):
     assert replay._HISTORIES[model.backbone].graphs is None
 
 
-@pytest.mark.parametrize("moved", [True, False])
-def test_the_graphs_go_with_the_model(backend, moved):
+def unfused(model):
+    model.fused = False
+    train(model, 1)
+    return model
+
+
+def frozen(model):
+    model.backbone.requires_grad_(False)
+    train(model, 1)
+    return model
+
+
+@pytest.mark.parametrize("change", [unfused, frozen, torch.nn.Module.cpu, lambda model: None])
+def test_graphs_that_are_of_no_more_use_are_freed(backend, change):
     model = small_tsm().cuda()
     train(model)
     graphs = weakref.ref(replay._HISTORIES[model.backbone].graphs)
-    model = model.cpu() if moved else None
+    model = change(model)
     gc.collect()
     assert graphs() is None

@@ -139,6 +139,7 @@ def test_refuses_sizes_that_disagree(device):
     x = torch.zeros(4, 2, device=device)
     assert_refuses(ValueError, r"\(2, 2\), got \(4, 2\)", context_projection, x, [0, 4], 3, -1, x)
     assert_refuses(ValueError, "3 features", ContextProjection(3, 3), x, [0, 4])
+    assert_refuses(ValueError, "context_start", context_projection, x, [0, 4], 3, 10**20)
     assert_refuses(ValueError, "trainable_padding", ContextProjection, 2, 1, trainable_padding=True)
 
 

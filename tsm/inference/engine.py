@@ -12,7 +12,7 @@ from tsm.device import choose_inference_dtype
 from tsm.inference.graphs import Graph
 from tsm.models.folded import FoldedResNet
 from tsm.models.network import TSM
-from tsm.models.resnet import has_global_hooks, is_bare, read_resnet
+from tsm.models.resnet import LIBRARIES, has_global_hooks, is_bare, read_resnet
 from tsm.ops import _dispatch
 
 # Past this many values in a batch, the GPU takes longer than the host's launches.
@@ -48,8 +48,7 @@ class Engine:
             self.device.type == "cuda"
             and not has_global_hooks()
             and all(
-                is_bare(module)
-                and type(module).__module__.partition(".")[0] in ("timm", "torch", "tsm")
+                is_bare(module) and type(module).__module__.partition(".")[0] in LIBRARIES
                 for module in model.modules()
             )
         )
@@ -124,7 +123,7 @@ def _fingerprint(model: nn.Module) -> object:
 
 
 def _settings(module: nn.Module) -> list[object]:
-    plain = (bool, int, float, str)
+    plain = (bool, int, float, str, tuple)
     return [
         value for name, value in vars(module).items() if type(value) in plain and name != "training"
     ]

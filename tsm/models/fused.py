@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tsm.models.replay import run_or_replay
+from tsm.models.replay import release_graphs, run_or_replay
 from tsm.models.resnet import Block, Parts, read_resnet
 from tsm.ops import _dispatch, _stem
 from tsm.ops._batch_norm import Forked, Skip, batch_norm_relu
@@ -22,6 +22,8 @@ def frame_features(backbone: Any, frames: Tensor, fused: bool) -> Tensor:
     if fused and _suits_kernels(frames) and (parts := read_resnet(backbone)):
         out = run_or_replay(lambda frames: _Pass(frames).run(parts), frames, backbone, parts)
         return backbone.forward_head(out)
+    if not torch.compiler.is_compiling():
+        release_graphs(backbone)
     if frames.is_cuda:
         frames = frames.contiguous(memory_format=torch.channels_last)
     return backbone(frames)
@@ -37,7 +39,7 @@ def describe_path(backbone: nn.Module, device: torch.device | str, fused: bool) 
 
 
 def _suits_kernels(frames: Tensor) -> bool:
-    """Compilers and tracers get the plain path, as does anything else that watches torch's ops."""
+    """Compilers, tracers and tensor subclasses get the plain path."""
     return (
         not torch.compiler.is_compiling()
         and type(frames) is Tensor

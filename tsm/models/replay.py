@@ -6,7 +6,7 @@ Launching a ResNet-50's kernels takes Python as long as a fast GPU needs for 32 
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,13 +125,12 @@ _HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDict
 
 def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) -> Tensor:
     """What `run(frames)` returns, where `run` computes the backbone's `parts`."""
-    if not _may_capture(frames, parts):
+    if not (frames.is_cuda and torch.is_grad_enabled()):
         return run(frames)
     layers = parts.layers
-    parameters = [owner[name] for owner, name in _slots(layers)]
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    shared = len(set(map(id, parameters))) < len(parameters)
-    if not trained or shared or any(norm.momentum is None for _, norm in layers):
+    parameters: list[Any] = [owner.get(name) for owner, name in _slots(layers)]
+    if not _may_capture(frames, parts, parameters):
+        release_graphs(backbone)
         return run(frames)
 
     key, history = _key(frames, parts, parameters), _HISTORIES.setdefault(backbone, _History())
@@ -140,10 +139,10 @@ def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) 
     if history.repeats == _REPEATS and key != history.graphs_key:
         history.graphs = history.graphs_key = None
         if _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
-            with torch.cuda.device(frames.device):
+            with torch.cuda.device(frames.device), suppress(torch.OutOfMemoryError):
                 history.graphs, history.graphs_key = _Graphs(run, frames, layers), key
     if history.graphs and key == history.graphs_key and history.graphs.owner() is None:
-        return _Replay.apply(history.graphs, frames, *trained)
+        return _Replay.apply(history.graphs, frames, *(x for x in parameters if x.requires_grad))
     if history.repeats != _REPEATS - 1:
         return run(frames)
     before = torch.cuda.memory_allocated(frames.device)
@@ -156,14 +155,15 @@ def release_graphs(backbone: nn.Module) -> None:
     _HISTORIES.pop(backbone, None)
 
 
-def _may_capture(frames: Tensor, parts: Parts) -> bool:
+def _may_capture(frames: Tensor, parts: Parts, parameters: list[Tensor]) -> bool:
     return (
-        frames.is_cuda
-        and torch.is_grad_enabled()
-        and not frames.requires_grad
+        not frames.requires_grad
         and parts.stem is not None
         and parts.stem.is_standard
         and all(isinstance(block, Block) for block in parts.blocks)
+        and any(parameter.requires_grad for parameter in parameters)
+        and len(set(map(id, parameters))) == len(parameters)
+        and all(norm.momentum is not None for _, norm in parts.layers)  # or the host reads a count
         and not torch.cuda.is_current_stream_capturing()
         and not torch.is_anomaly_enabled()
         and not torch._C._len_torch_dispatch_stack()

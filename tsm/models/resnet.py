@@ -17,6 +17,7 @@ from tsm.models.shift import ShiftedConv2d
 from tsm.ops._batch_norm import CHANNEL_UNIT
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
 
+LIBRARIES = ("timm", "torch", "tsm")
 _DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}
 
 
@@ -71,9 +72,13 @@ class Parts(NamedTuple):
 def read_resnet(backbone: Any) -> Parts | None:
     if not _is(backbone, ResNet) or backbone.grad_checkpointing or has_global_hooks():
         return None
+    if "forward_features" in vars(backbone) or not _is_library_code(ResNet.forward_features):
+        return None
     children = backbone._modules
-    stem = [children[name] for name in ("conv1", "bn1", "act1", "maxpool")]
-    stages = [children[f"layer{number}"] for number in range(1, 5)]
+    stem = [children.get(name) for name in ("conv1", "bn1", "act1", "maxpool")]
+    stages = [children.get(f"layer{number}") for number in range(1, 5)]
+    if None in stem or None in stages:
+        return None
     return Parts(
         _read_stem(*stem),
         stem,
@@ -91,7 +96,7 @@ def has_global_hooks() -> bool:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward`, and nothing else."""
+    """Whether calling it runs a `forward` of torch's, timm's or ours, and nothing else."""
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
@@ -99,7 +104,14 @@ def is_bare(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._compiled_call_impl
         or "forward" in module.__dict__
+        or not _is_library_code(type(module).forward)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_library_code(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in LIBRARIES
 
 
 def _is(module: Any, kind: type) -> bool:
@@ -139,14 +151,16 @@ def _read_block(block: Any) -> Block | None:
         or children.get("drop_path") is not None
     ):
         return None
-    if not (_is(children["aa"], nn.Identity) and _is(children["drop_block"], nn.Identity)):
+    if not (_is(children.get("aa"), nn.Identity) and _is(children.get("drop_block"), nn.Identity)):
         return None
     layers, shift = [], None
     for number in range(1, depth + 1):
-        conv, norm, kind = children[f"conv{number}"], children[f"bn{number}"], nn.Conv2d
+        conv, norm, kind = children.get(f"conv{number}"), children.get(f"bn{number}"), nn.Conv2d
         if number == 1 and type(conv) is ShiftedConv2d and _is(conv.shift, TemporalShift):
             shift, kind = conv.shift, ShiftedConv2d
-        if not (_is_conv(conv, kind) and _is_norm(norm) and _is(children[f"act{number}"], nn.ReLU)):
+        if not (
+            _is_conv(conv, kind) and _is_norm(norm) and _is(children.get(f"act{number}"), nn.ReLU)
+        ):
             return None
         layers.append(Layer(conv, norm))
 
@@ -176,10 +190,10 @@ def _is_norm(norm: Any) -> bool:
         return False
     parameters, buffers = norm._parameters, norm._buffers
     tensors = (
-        parameters["weight"],
-        parameters["bias"],
-        buffers["running_mean"],
-        buffers["running_var"],
+        parameters.get("weight"),
+        parameters.get("bias"),
+        buffers.get("running_mean"),
+        buffers.get("running_var"),
     )
     channels = norm.num_features
     return channels % CHANNEL_UNIT == 0 and all(

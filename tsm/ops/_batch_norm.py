@@ -168,7 +168,7 @@ def batch_norm_relu(
 
 
 def _inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, ...]:
-    weight, bias = module._parameters.values()
+    weight, bias = module._parameters["weight"], module._parameters["bias"]
     assert weight is not None
     if x.shape[1] != len(weight) or (module.training and x.numel() == x.shape[1]):
         raise ArgumentError(

@@ -11,6 +11,7 @@ from tsm.ops._runtime import PACK_BYTES, WHOLE_PACKS, Kernel, ceil_div, divisor_
 from tsm.ops._stem import pool_axes
 from tsm.ops._temporal_shift import Groups
 
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _BLOCK = 512
 _LANES = 8
 _ROWS_A_THREAD = 4  # the fewest that are worth another block
@@ -104,7 +105,7 @@ def statistics(
     x: Tensor, module: nn.BatchNorm2d, weight: Tensor, bias: Tensor, scratch: Scratch
 ) -> Norm:
     """The batch's, which also update the running ones; or the running ones, if they are frozen."""
-    running_mean, running_var, batches = module._buffers.values()
+    running_mean, running_var, batches = map(module._buffers.get, _BUFFERS)
     assert running_mean is not None and running_var is not None and batches is not None
     if not module.training:
         return Norm(running_mean, running_var, weight, bias, float(module.eps))

@@ -8,6 +8,7 @@ from torch import Tensor
 from tsm.errors import ArgumentError, ArgumentTypeError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+LARGEST = 2**48  # beyond any tensor's size, and safe to add up in 64 bits
 
 
 def check_tensor(name: str, value: object, dims: int | None = None) -> None:
@@ -25,6 +26,8 @@ def check_tensor(name: str, value: object, dims: int | None = None) -> None:
 def check_int(name: str, value: object, least: int | None = None) -> None:
     if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
+    if type(value) is int and not -LARGEST < value < LARGEST:
+        raise ArgumentError(f"{name} must be smaller than 2^48, got {value}")
     if least is not None and value < least:
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
 

@@ -108,8 +108,8 @@ def index_type(extent: int) -> str:
 def cupy_requirement() -> str:
     """The CuPy that matches torch's CUDA, as pip takes it."""
     if (torch.version.cuda or "").startswith("12."):
-        return "cupy-cuda12x>=14,<14.3"
-    return "cupy-cuda13x>=14"
+        return "cupy-cuda12x>=14.2,<14.3"
+    return "cupy-cuda13x>=14.2"
 
 
 @functools.cache
