@@ -203,19 +203,25 @@ def train(setup: Setup) -> Findings:
     yield f"fed by decord: {peer:.1f} clips/s; tsm train is {ours / peer:.1f} times as fast", met
 
 
-def loader(setup: Setup, rounds: int = 10) -> Findings:
+def loader(setup: Setup, fewest_clips: int = 100) -> Findings:
+    rounds = max(fewest_clips // 10, fewest_clips // (setup.workers * PIECE))
     rows = repeated(setup.copies(2 * len(setup.clips)), rounds * setup.workers * PIECE)
     paces, costs = [], []
     for batches in our_batches(setup, rows, PIECE), decord_batches(setup, rows):
-        before = sum(os.times()[:4])
+        before = _workers_cpu_seconds()
         paces.append(pace(batches, warm_up=setup.workers))
-        costs.append(1000 * (sum(os.times()[:4]) - before) / len(rows.select(None)))
+        costs.append(1000 * (_workers_cpu_seconds() - before) / len(rows.select(None)))
     ours, peer = paces
     yield (
         f"{ours:.1f} clips/s, decord {peer:.1f}: {ours / peer:.2f} times as fast",
         ours >= TIMES_DECORD_UNPREPARED * peer,
     )
-    yield f"{costs[0]:.0f} ms of CPU a clip, decord {costs[1]:.0f}: {costs[1] / costs[0]:.2f}", None
+    yield f"{costs[0]:.0f} ms of a worker's CPU a clip, decord {costs[1]:.0f}", None
+
+
+def _workers_cpu_seconds() -> float:
+    """Of the workers that have ended."""
+    return os.times().children_user + os.times().children_system
 
 
 def phone(setup: Setup) -> Findings:
@@ -231,5 +237,5 @@ def phone(setup: Setup) -> Findings:
             scaled = frame.reformat(1920, 1080).to_ndarray()
             target.mux(stream.encode(av.VideoFrame.from_ndarray(scaled, "yuv420p")))
         target.mux(stream.encode())
-    for line, _ in loader(replace(setup, clips=[path]), rounds=4):
+    for line, _ in loader(replace(setup, clips=[path]), fewest_clips=30):
         yield line, None

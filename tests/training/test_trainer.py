@@ -123,13 +123,14 @@ def test_bad_data_leaves_no_run_behind(tmp_path, files, message):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_bad_videos_are_named_once_skipped_and_counted(colours, tmp_path, caplog, workers):
+def test_bad_videos_are_named_once_skipped_and_counted(colours, tmp_path, caplog, workers, device):
     for split in "train", "val":
         shutil.copytree(colours, tmp_path / "data" / split)
         (tmp_path / "data" / split / "red/s0.mp4").write_text("not a video")
     sizes, model = set(), ColourModel()
     model.register_forward_pre_hook(lambda m, x: sizes.add(len(x[0])) if m.training else None)
     settings = {"data__workers": workers, "train__batch_size": 5, "train__epochs": 2}
+    settings["device"] = device
     run = train(tmp_path / "data", tmp_path / "run", model, **settings)
     assert caplog.text.count("train/red/s0.mp4") == caplog.text.count("val/red/s0.mp4") == 1
     assert metrics(run)["skipped"] == 2 and sizes == {5}

@@ -27,9 +27,10 @@ def hold_out(examples: Sequence[Example], fraction: float, group: str | None, se
     wanted = {label: max(1, round(fraction * count)) for label, count in remaining.items()}
     held: set[str | tuple[str, ...]] = set()
     for key in groups if fraction else []:
-        if held and all(wanted[label] <= 0 for label in members[key]):
+        labels = members[key]
+        if held and max(map(wanted.__getitem__, labels)) <= 0:
             continue
-        counts = Counter(members[key])
+        counts = Counter(labels)
         if any(count == remaining[label] for label, count in counts.items()):
             continue
         gain = sum(abs(wanted[label]) - abs(wanted[label] - n) for label, n in counts.items())

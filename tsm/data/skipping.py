@@ -1,9 +1,9 @@
 """Keeps count of the clips that could not be read."""
 
 import logging
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from tsm.data.catalog import Catalog, Example
+from tsm.data.catalog import Catalog
 from tsm.errors import VideoError
 
 log = logging.getLogger(__name__)
@@ -11,7 +11,8 @@ log = logging.getLogger(__name__)
 NAMED_MISSING = 10
 
 
-class Failure(NamedTuple):
+@dataclass(frozen=True)
+class Failure:
     clip: tuple[str, float, float]
     """The path, the start and the end."""
     message: str
@@ -38,9 +39,7 @@ class Skipped:
         missing = catalog.missing()
         if not missing:
             return missing
-        absent: list[Example] = [
-            e for examples in catalog.splits.values() for e in examples if e.name in missing
-        ]
+        absent = [e for examples in catalog.splits.values() for e in examples if e.name in missing]
         self._clips.update((str(catalog.path_of(e.name)), e.start, e.end) for e in absent)
         paths = [catalog.path_of(name) for name in sorted(missing)[:NAMED_MISSING]]
         hint = "" if catalog.prepared else " (--data.root says where the videos lie)"
@@ -55,5 +54,5 @@ class Skipped:
         if len(self) > self._share * self._total:
             raise VideoError(
                 f"{message}\n{len(self)} of {self._total} videos have failed so far. "
-                f"`tsm inspect` lists them all; {self._remedy}."
+                f"`tsm inspect` looks for more; {self._remedy}."
             )

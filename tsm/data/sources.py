@@ -46,7 +46,13 @@ def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) ->
     root = next(iter(files)).parent if config.root is None else Path(config.root).expanduser()
     if not root.is_dir():
         raise TSMError(f"data.root {root} is not a folder")
-    catalog = _read_official(files, root) or _read_own(files, root)
+    try:
+        catalog = _read_official(files, root) or _read_own(files, root)
+    except TSMError as error:
+        if data in files:
+            raise
+        hint = f"If class folders give the labels, move the lists out of {data}."
+        raise TSMError(f"{error}\n{hint}") from None
     if not catalog.splits:
         raise TSMError(f"{data} lists no videos")
     for split, examples in catalog.splits.items():

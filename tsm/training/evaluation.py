@@ -45,7 +45,7 @@ def evaluate(
     splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
     examples = catalog.select(split)
-    skipped = Skipped(len(examples), skip_unreadable, "--skip_unreadable scores the rest")
+    skipped = Skipped(len(examples), float(skip_unreadable), "--skip_unreadable scores the rest")
     loader = evaluation_loader(catalog, split, info, config, device, BATCH_SIZE, skipped)
     skipped.add_missing(replace(catalog, splits={split: examples}))
     transform = BatchTransform(device, mean=info.preprocessing.mean, std=info.preprocessing.std)

@@ -1,5 +1,6 @@
 """A CSV or TSV of paths and labels, and optionally of splits and of times within the videos."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from tsm.data.annotations.table import Table, find_table
 from tsm.data.annotations.text import bad_line, clean_label
 from tsm.data.catalog import SPLIT_NAMES, Example
 
-PATH = {"path", "filepath", "videopath", "file", "filename", "video", "videoname", "videofile"}
+PATH = {"file", "video"} | {kind + "path" for kind in ("", "clip", "file", "video")}
+PATH |= {"filename", "videofile", "videoname"}
 LABEL = {"label", "class", "classname", "action", "category", "tag"}
 SPLIT = {"split", "subset", "set"}
 TIME_NAMES = ("{}", "{}time", "time{}", "{}s", "{}sec", "{}secs", "{}seconds", "{}times")
@@ -40,21 +42,26 @@ def read_clips(table: Table, split: str, locator: Locator) -> Iterator[tuple[str
     _check_time_columns(table, start_at, end_at)
     assert path_at is not None
     spellings: dict[str, str] = {}
+
+    @functools.cache
+    def label_of(text: str) -> str:
+        if CONTROL_CHARACTER.search(label := clean_label(text)):
+            raise ValueError(f"the label {label!r} holds a control character")
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise ValueError(f"the label {label!r} was spelt {other!r} before; choose one")
+        return label
+
     has_labels: dict[str, tuple[bool, int]] = {}
     for number, cells in table.rows():
         try:
             if split_at is not None:
                 split = split_named(cells[split_at])
-            label = "" if label_at is None else clean_label(cells[label_at])
+            label = "" if label_at is None else label_of(cells[label_at])
             labelled, first = has_labels.setdefault(split, (bool(label), number))
             if not label and (labelled or split != "test"):
                 raise ValueError("the label is missing")
-            if CONTROL_CHARACTER.search(label):
-                raise ValueError(f"the label {label!r} holds a control character")
             if label and not labelled:
                 raise ValueError(f"this test row has a label, but that of line {first} has none")
-            if (other := spellings.setdefault(label.casefold(), label)) != label:
-                raise ValueError(f"the label {label!r} was spelt {other!r} before; choose one")
             span = (
                 () if start_at is None or end_at is None else _span(cells[start_at], cells[end_at])
             )
