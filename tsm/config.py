@@ -102,7 +102,7 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    epochs: int = 30
+    epochs: int = 60
     """Passes over the training videos."""
     batch_size: int = 16
     """Clips in a step."""

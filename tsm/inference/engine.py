@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tsm.config import Precision
 from tsm.device import choose_inference_dtype
+from tsm.errors import TSMError
 from tsm.inference.graphs import Graph
 from tsm.models.folded import FoldedResNet
 from tsm.models.network import TSM
@@ -82,6 +83,16 @@ class Engine:
             features = model.backbone.forward_head(self._folded(model.frames_of(clips)))
             with torch.autocast(kind, enabled=False):
                 return model.classify(features.float())
+
+
+def check_finite(outputs: Tensor) -> Tensor:
+    """Waits for the device. Without it an overflow would look like an ordinary wrong answer."""
+    if not outputs.isfinite().all():
+        raise TSMError(
+            "the model's output is not finite: in half precision, try --precision fp32; "
+            "otherwise its weights are damaged"
+        )
+    return outputs
 
 
 @torch.no_grad()

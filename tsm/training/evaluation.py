@@ -16,7 +16,7 @@ from tsm.data.sources import read_catalog
 from tsm.data.workers import explaining_deaths
 from tsm.device import choose_device, place
 from tsm.errors import TSMError
-from tsm.inference.engine import Engine
+from tsm.inference.engine import Engine, check_finite
 from tsm.training.metrics import Scores, summarize, true_class_ranks
 from tsm.training.progress import ProgressBar, say
 from tsm.training.run_folder import read_split
@@ -76,16 +76,17 @@ def evaluation_loader(
 
 @explaining_deaths()
 def score(engine: Engine, loader: Loader, transform: BatchTransform) -> Scores:
-    ranks, truths = [], []
+    outputs, truths = [], []
     with ProgressBar("scoring", loader.clips) as bar:
         for batch in filter(None, loader):
             clips, labels = transform(batch)
-            ranks.append(true_class_ranks(engine(clips), labels))
+            outputs.append(engine(clips))
             truths.append(labels)
             bar.advance(len(labels))
-    if not ranks:
+    if not outputs:
         raise TSMError("none of the videos to score could be read; `tsm inspect` lists the causes")
-    return summarize(torch.cat(ranks).cpu(), torch.cat(truths).cpu(), loader.clips - bar.clips)
+    logits, labels = check_finite(torch.cat(outputs).cpu()), torch.cat(truths).cpu()
+    return summarize(true_class_ranks(logits, labels), labels, loader.clips - bar.clips)
 
 
 def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:
