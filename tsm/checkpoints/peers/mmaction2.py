@@ -59,7 +59,9 @@ def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
             _read_pipeline(config, findings)
         elif has_non_local:
             raise TSMError("it has no config, which alone tells its kind of non-local block")
-    except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError) as error:
+    except TSMError:
+        raise
+    except Exception as error:  # any value may be of any type
         raise TSMError(f"its config cannot be read: {error!r}") from None
     return findings
 
