@@ -83,7 +83,7 @@ def test_the_steps_that_a_capture_takes_are_forgotten(causal, monkeypatch):
     assert_fast_streams_are_right(causal, "cpu", precision="fp16")
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet14t", "mobilenetv3_small_050"])
+@pytest.mark.parametrize("backbone", ["resnet26", "resnet10t", "mobilenetv3_small_050"])
 def test_folding_changes_neither_the_result_nor_the_model(backbone, backend, tmp_path):
     path = write_model(tmp_path / "model.safetensors", backbone, shift="causal")
     model, frames = tsm.load(path, backend.device).model, torch.randn(3, 1, 3, 32, 32)
@@ -93,7 +93,7 @@ def test_folding_changes_neither_the_result_nor_the_model(backbone, backend, tmp
             torch.testing.assert_close(folded(frame), plain(frame), atol=1e-3, rtol=0)
     saved = tsm.load(path, backend.device).model.state_dict()
     torch.testing.assert_close(model.state_dict(), saved, atol=0, rtol=0)
-    backend.assert_ran(*["stem_cells"] * (backbone == "resnet18"))
+    backend.assert_ran(*["stem_cells"] * (backbone == "resnet26"))
 
 
 def test_any_other_model_slides_a_window(bidirectional, device):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from tsm.models.causal import CachedShift, CausalStep
-from tsm.models.folded import FoldedResNet
+from tsm.models.folded import FoldedBlock, FoldedResNet
 from tsm.models.network import TSM
 from tsm.models.resnet import Block, Parts, read_resnet
 from tsm.ops import _dispatch
@@ -28,7 +28,7 @@ class FoldedStep:
         self._body: Callable[[Tensor], Tensor]
         parts = read_resnet(model.backbone)
         if parts and _is_standard(parts) and _dispatch.has_kernels(model.classifier.weight):
-            self._body = FoldedResNet(_with_caches(parts, step.shifts), dtype)
+            self._body = FoldedResNet(_with_caches(parts, step.shifts, dtype), dtype)
         else:
             _fold_norms(step.backbone)
             self._body = step.backbone.to(dtype, memory_format=torch.channels_last).forward_features
@@ -38,9 +38,15 @@ class FoldedStep:
         return self._classifier(self._head(maps).float())
 
 
-class _CachedBlock(Block):
-    def groups(self, x: Tensor) -> None:
-        """No kernel can move the channels, as the frame before is not in `x`."""
+class _CachedBlock(FoldedBlock):
+    """Keeps the shift from its base class, which would look for the frame before in `x`."""
+
+    def __init__(self, block: Block, shift: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__(block._replace(shift=None), dtype)
+        self._shift = shift
+
+    def branch(self, x: Tensor) -> Tensor:
+        return super().branch(self._shift(x))
 
 
 def _is_standard(parts: Parts) -> bool:
@@ -48,11 +54,11 @@ def _is_standard(parts: Parts) -> bool:
     return has_usual_stem and all(isinstance(block, Block) for block in parts.blocks)
 
 
-def _with_caches(parts: Parts, shifts: list[CachedShift]) -> Parts:
-    remaining: Any = iter(shifts)
+def _with_caches(parts: Parts, shifts: list[CachedShift], dtype: torch.dtype) -> Parts:
+    remaining = iter(shifts)
     blocks: Any = parts.blocks
-    cached = [_CachedBlock(block.shift and next(remaining), *block[1:]) for block in blocks]
-    return parts._replace(stages=[list(cached)])
+    stage: Any = [_CachedBlock(b, next(remaining), dtype) if b.shift else b for b in blocks]
+    return parts._replace(stages=[stage])
 
 
 def _fold_norms(backbone: nn.Module) -> None:
