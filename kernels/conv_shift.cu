@@ -7,13 +7,14 @@
 //
 // With BACKWARD, x is the output's gradient and the taps are reversed, which gives the input's
 // gradient. The same window times forward_x gives the taps' gradient, so both take one pass. Each
-// team leaves its share of that in grad_y[row][segment][tap], to be summed without atomics.
+// team leaves its share of that in all_shares[row][segment][tap], to be summed without atomics; a
+// team that has a whole row writes grad_y itself.
 
 template <typename T, int N, int K, int TAPS, bool BACKWARD>
 __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict__ y,
                            Pack<T, N>* __restrict__ out, const Pack<T, N>* __restrict__ forward_x,
-                           Sum<T>* __restrict__ grad_y, Index rows, Index packs, Index any_taps,
-                           Divisor segments, Index log_lanes) {
+                           Sum<T>* __restrict__ all_shares, T* __restrict__ grad_y, Index rows,
+                           Index packs, Index any_taps, Divisor segments, Index log_lanes) {
     using Sums = Pack<Sum<T>, N>;
     const Index taps = TAPS ? TAPS : any_taps;
     const int lanes = 1 << log_lanes;
@@ -77,7 +78,9 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
 #pragma unroll
         for (int t = 0; t < N; ++t) {
             if (BACKWARD && has_row && lane == 0 && exists(t)) {
-                grad_y[team * taps + half - offset - t] = shares[t];
+                const Index at = team * taps + half - offset - t;
+                if (all_shares) all_shares[at] = shares[t];
+                else grad_y[at] = T(shares[t]);
             }
         }
     };

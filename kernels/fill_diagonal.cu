@@ -22,7 +22,8 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
                               Bytes value) {
     const Index i = thread_index();
     if (i >= packs) return;
-    Pack<Word, N> pack = x[i];
+    Pack<Word, N> pack = x[i], patch = {};  // apart, so that y is read while x is on its way
+    unsigned patched = 0;
 
     auto [line, position] = split(i * N, line_length);
 #pragma unroll 1
@@ -42,9 +43,14 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
             if (replaced) replaced[target + (inner + e) * steps] = x[i].at[e];
 #pragma unroll
             for (int k = 0; k < N; ++k) {  // a variable index would move the pack out of registers
-                if (k == e) pack.at[k] = incoming;
+                if (k == e) patch.at[k] = incoming;
             }
+            patched |= 1 << e;
         }
+    }
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+        if (patched >> e & 1) pack.at[e] = patch.at[e];
     }
     out[i] = pack;
 }

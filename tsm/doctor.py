@@ -3,7 +3,7 @@
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from functools import partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -37,8 +37,10 @@ def _findings() -> Iterator[_Finding]:
     cupy = _cupy()
     yield cupy
     if torch.cuda.is_available() and cupy.healthy:
-        yield from (_run(name, *case) for name, case in _CASES.items())
-        yield _check("fused ResNet", _compare_networks)
+        yield from (
+            _check(name, partial(_op_results, *case), 1e-4) for name, case in _CASES.items()
+        )
+        yield _check("fused ResNet", _network_results, 0.02)
     else:
         yield _Finding("kernels", "not run; the layers use their PyTorch references")
     yield _decoder("PyAV", "av", required=True)
@@ -88,7 +90,7 @@ def _decoder(name: str, module: str, required: bool) -> _Finding:
 
 _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "temporal_shift": (lambda x: ops.temporal_shift(x, 4), [(8, 16, 4, 4)]),
-    "conv_shift": (ops.conv_shift, [(4, 32), (4, 5)]),
+    "conv_shift": (ops.conv_shift, [(4, 1024), (4, 5)]),
     "context_projection": (
         lambda x, padding: ops.context_projection(x, [0, 3, 8], 3, padding_weight=padding),
         [(8, 16), (2, 16)],
@@ -98,42 +100,39 @@ _CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
 }
 
 
-def _run(name: str, op: Callable[..., Tensor], shapes: list[tuple[int, ...]]) -> _Finding:
-    """Compares the GPU with the CPU, forward and backward."""
+def _op_results(
+    op: Callable[..., Tensor], shapes: list[tuple[int, ...]], device: str
+) -> list[Tensor]:
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-
-    def results(device: str) -> list[Tensor]:
-        out = op(*(x.to(device) for x in inputs))
-        return [out.cpu(), *torch.autograd.grad(out.square().sum(), inputs)]
-
-    return _check(
-        name,
-        lambda: torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-4),
-    )
+    out = op(*(x.to(device) for x in inputs))
+    return [out, *torch.autograd.grad(out.square().sum(), inputs)]
 
 
-def _compare_networks() -> None:
-    """The fused and the folded path against the plain one on the CPU."""
+def _network_results(device: str) -> list[Tensor]:
     from tsm.inference.engine import Engine
     from tsm.models.network import TSM
 
-    model, clips = TSM(2, "resnet18", num_segments=2), torch.randn(2, 2, 3, 64, 64)
-
-    def results(model: TSM, device: str) -> list[Tensor]:
-        logits = model.to(device)(clips.to(device))
-        (grad,) = torch.autograd.grad(logits.square().sum(), model.backbone.bn1.weight)
-        folded = Engine(model, "fp32")(clips.to(device))
-        return [x.detach().cpu() for x in (logits, grad, folded)]
-
+    model, clips = (
+        TSM(8, "resnet18", num_segments=2).to(device),
+        torch.randn(2, 2, 3, 64, 64).to(device),
+    )
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        pairs = zip(results(deepcopy(model), "cuda"), results(model, "cpu"), strict=True)
-    for actual, expected in pairs:
-        assert (error := (actual - expected).norm() / expected.norm()) < 0.02, f"off by {error:.0%}"
+        logits = model(clips)
+        (grad,) = torch.autograd.grad(logits.square().sum(), model.backbone.bn1.weight)
+        return [logits, grad, Engine(model, "fp32")(clips)]
 
 
-def _check(name: str, compare: Callable[[], None]) -> _Finding:
+def _check(name: str, results_on: Callable[[str], list[Tensor]], tolerance: float) -> _Finding:
+    """Compares the GPU with the CPU, forward and backward."""
+
+    def results(device: str) -> list[Tensor]:
+        torch.manual_seed(0)
+        return [x.detach().cpu() for x in results_on(device)]
+
     try:
-        compare()
+        pairs = zip(results("cuda"), results("cpu"), strict=True)
     except Exception as error:
         return _Finding(name, f"{type(error).__name__}: {error}", healthy=False)
+    if not all((ours - true).norm() <= tolerance * true.norm() for ours, true in pairs):
+        return _Finding(name, "kernels ran, but differ from the reference", healthy=False)
     return _Finding(name, "kernels ran and match the reference")

@@ -32,7 +32,7 @@ def test_golden(backend, file):
     results = [out, *torch.autograd.grad(out, inputs, case["grad_out"])]
     expected = [case["out"], case["grad_x"], case["grad_y"]]
     torch.testing.assert_close(results, expected, rtol=1e-5, atol=2e-4)
-    backend.assert_ran("conv_shift", "conv_shift_sum")
+    backend.assert_ran("conv_shift")
 
 
 @given(
@@ -56,7 +56,7 @@ def test_matches_rolled_sums(backend, leading, width, reach, dtype, layout):
 def test_long_rows_and_many_taps(backend, rows, width, taps, dtype):
     inputs = [whole_numbers((rows, n), dtype, backend.device) for n in (width, taps)]
     assert_matches(conv_shift, naive, inputs)
-    backend.assert_ran("conv_shift")
+    backend.assert_ran("conv_shift_sum" if width > 512 else "conv_shift")
 
 
 def test_an_infinity_reaches_only_the_outputs_that_use_it(backend):

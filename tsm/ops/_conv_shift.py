@@ -65,8 +65,10 @@ def _allocate_grads(grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]
     return x.new_empty(x.shape), y.new_empty(y.shape)
 
 
-def _slide(x: Tensor, y: Tensor, out: Tensor, forward_x: Tensor | None) -> Tensor | None:
-    """Fills `out`. With `forward_x` it goes backward, and returns the shares of y's gradient."""
+def _slide(
+    x: Tensor, y: Tensor, out: Tensor, forward_x: Tensor | None = None, grad_y: Tensor | None = None
+) -> None:
+    """Fills `out`. With `forward_x` it goes backward, and fills `grad_y` too."""
     width, taps = x.shape[-1], y.shape[-1]
     rows = x.numel() // width
     pack = pack_width(x, width if forward_x is None else pack_width(forward_x, width))
@@ -76,37 +78,35 @@ def _slide(x: Tensor, y: Tensor, out: Tensor, forward_x: Tensor | None) -> Tenso
     lanes = min(_WARP, 1 << (ceil_div(packs, count) - 1).bit_length())
     segments = ceil_div(packs, count * lanes)
     shares = None
-    if forward_x is not None:
+    if forward_x is not None and segments > 1:
         shares = x.new_empty(rows, segments, taps, dtype=sum_dtype(x.dtype))
     _KERNEL.launch(
         variant,
         ceil_div(rows * segments * lanes, THREADS),
-        *(x, y, out, forward_x, shares),
+        *(x, y, out, forward_x, shares, grad_y),
         *(rows, packs, taps, divisor(segments), lanes.bit_length() - 1),
         extent=rows * max(width, segments * taps),
     )
-    return shares
+    if shares is not None:
+        _SUM_KERNEL.launch(
+            (SCALARS[x.dtype],),
+            ceil_div(y.numel(), THREADS),
+            *(shares, grad_y, y.numel(), divisor(taps), segments),
+            extent=shares.numel(),
+        )
 
 
 def _launch(x: Tensor, y: Tensor) -> Tensor:
     out = _allocate(x, y)
     if out.numel():
-        _slide(x.contiguous(), y.contiguous(), out, None)
+        _slide(x.contiguous(), y.contiguous(), out)
     return out
 
 
 def _launch_grads(grad: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     grad_x, grad_y = _allocate_grads(grad, x, y)
-    if x.numel() == 0:
-        return grad_x, grad_y
-    shares = _slide(grad.contiguous(), y.contiguous(), grad_x, x.contiguous())
-    assert shares is not None
-    _SUM_KERNEL.launch(
-        (SCALARS[x.dtype],),
-        ceil_div(y.numel(), THREADS),
-        *(shares, grad_y, y.numel(), divisor(y.shape[-1]), shares.shape[1]),
-        extent=shares.numel(),
-    )
+    if x.numel():
+        _slide(grad.contiguous(), y.contiguous(), grad_x, x.contiguous(), grad_y)
     return grad_x, grad_y
 
 

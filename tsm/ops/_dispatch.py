@@ -32,7 +32,7 @@ def has_kernels(x: Tensor) -> bool:
 def is_exporting() -> bool:
     if torch.compiler.is_dynamo_compiling():  # where older torch claims to be exporting too
         return False
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch._C._is_tracing()
 
 
 def needs_standard_ops() -> bool:

@@ -33,6 +33,11 @@ def _grouped_weight(weight: Tensor, groups: int) -> Tensor:
     return weight.flatten(1).unflatten(0, (groups, -1))
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Of each group's matrices. cuBLAS splits a long sum only if it is not batched."""
+    return (left[0] @ right[0])[None] if len(left) == 1 else left @ right
+
+
 def _chunks(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> list[slice]:
     """Runs of images whose columns and products fit in the scratch memory; one image at least."""
     down, across = axes(geometry)
@@ -43,7 +48,7 @@ def _chunks(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> list[
 
 
 def reference(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
-    product = _grouped_columns(x, geometry, groups) @ _grouped_weight(weight, groups).mT
+    product = _product(_grouped_columns(x, geometry, groups), _grouped_weight(weight, groups).mT)
     return _from_groups(product, geometry).permute(0, 3, 1, 2)
 
 
@@ -69,7 +74,7 @@ def _grad_x(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, groups:
     grad_x, nhwc = torch.empty_like(x), memory_format_of(x) == torch.channels_last
     grad, grouped = grad.permute(0, 2, 3, 1), _grouped_weight(weight, groups)
     for images in _chunks(x, weight, geometry, groups):
-        cols = _from_groups(_by_group(grad[images], groups) @ grouped, geometry)
+        cols = _from_groups(_product(_by_group(grad[images], groups), grouped), geometry)
         grad_x[images] = to_images(cols.unflatten(3, (-1, *weight.shape[2:])), geometry, nhwc)
         del cols
     return grad_x
@@ -82,7 +87,7 @@ def _grad_weight(
     grad = grad.permute(0, 2, 3, 1)
     for images in _chunks(x, weight, geometry, groups):
         cols = _grouped_columns(x[images], geometry, groups)
-        total += (_by_group(grad[images], groups).mT @ cols).reshape(weight.shape)
+        total += _product(_by_group(grad[images], groups).mT, cols).reshape(weight.shape)
         del cols
     return total.to(weight.dtype)
 

@@ -89,7 +89,8 @@ class Kernel:
             stream = _stream(torch._C._cuda_getCurrentRawStream(device))
             kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
         finally:
-            torch.cuda._maybe_exchange_device(previous)
+            if previous != device:
+                torch.cuda._maybe_exchange_device(previous)
 
     def _load(self, variant: Variant, index_type: str) -> Callable[..., None]:
         import cupy

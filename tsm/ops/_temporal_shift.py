@@ -103,11 +103,11 @@ def _plan(
 
 
 def _launch(x: Tensor, *settings: Any) -> Tensor:
-    memory_format = torch.contiguous_format
-    if not x.is_contiguous():
-        memory_format = memory_format_of(x)
+    if x.is_contiguous():
+        memory_format, out = torch.contiguous_format, torch.empty_like(x)
+    else:
+        memory_format, out = memory_format_of(x), _allocate(x)
         x = x.contiguous(memory_format=memory_format)
-    out = torch.empty_like(x, memory_format=memory_format)
     if extent := x.numel():
         layout = x.shape, memory_format, x.itemsize, x.data_ptr() % PACK_BYTES
         variant, blocks, plan = _plan(*layout, settings)
