@@ -11,7 +11,7 @@ from tsm.inference.engine import Engine
 from tsm.inference.ranking import NO_ACTION
 from tsm.inference.windows import Windows
 
-OVERLAPPING_WINDOWS = 4
+OVERLAPPING_WINDOWS = 8
 
 
 class Segment(NamedTuple):
@@ -39,16 +39,18 @@ def find_segments(
 
 
 def _slot_probabilities(windows: Windows, engine: Engine) -> Iterator[Tensor]:
-    """The mean over the windows that hold a slot; those that centre on it count the most."""
+    """The mean over the windows that hold a slot, weighted by how sure each is.
+
+    A window that straddles two actions is unlike any training clip, and mostly unsure.
+    """
     length = windows.length
-    rising = torch.arange(1.0, length + 1)
-    weights = torch.minimum(rising, rising.flip(0))[:, None]
     pending, done = torch.zeros(length, 1), 0
     for first, clip in windows.slide(max(1, length // OVERLAPPING_WINDOWS)):
         passed, done = first - done, first
         yield from _normalised(pending[:passed])
         pending = torch.nn.functional.pad(pending[passed:], (0, 0, 0, passed))
-        pending = pending + weights * engine(clip).cpu().softmax(1)
+        probabilities = engine(clip).cpu().softmax(1)
+        pending = pending + probabilities.max() * probabilities
     yield from _normalised(pending)
 
 
