@@ -1,5 +1,6 @@
 """The command line: parses, runs one of `tsm.commands`, and turns a mistake into a message."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv, defaults=False)
     try:
         return COMMANDS[arguments.command].run(arguments.get(arguments.command) or Namespace())
+    except BrokenPipeError:  # the reader has all it wants, as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (TSMError, OSError) as error:
         commands.report(error)
         return 1

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import tsm
+from tests.models.networks import small_tsm
 from tests.toys import ColourModel, colour_frames, write_colours
+from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
 from tsm.data import BatchTransform, VideoDataset, collate, open_video
 
 RUN = Path(__file__).parents[1] / "fixtures/run_v1"
@@ -13,7 +15,7 @@ RUN = Path(__file__).parents[1] / "fixtures/run_v1"
 
 @pytest.fixture
 def recognizer(device):
-    return tsm.load(RUN, device, model=ColourModel())
+    return tsm.load(RUN, device, model=ColourModel(), precision="fp32")
 
 
 def test_predictions_are_ranked_probabilities(recognizer):
@@ -34,6 +36,27 @@ def test_files_frames_and_datasets_take_one_path(recognizer, tmp_path, device):
         rgb_view_of_bgr = frames.flip(-1).numpy()[..., ::-1]
         for source in path, str(path), frames.to(device), rgb_view_of_bgr:
             assert recognizer.predict(source, top_k=1) == expected
+
+
+def test_predictions_follow_the_model_as_it_is_trained(device, tmp_path):
+    network, frames = small_tsm(), torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    steps = Preprocessing(num_segments=3, size=32, crop_scale=1, mean=[0.5] * 3, std=[0.2] * 3)
+    classes = list("abcdefghijklmnop")
+    info = ModelInfo(
+        architecture=network.architecture, classes=classes, preprocessing=steps, clip_seconds=1
+    )
+    save_model(tmp_path / "model.safetensors", network, info)
+    recognizer = tsm.load(tmp_path, device)
+    first, *repeats = (recognizer.predict(frames) for _ in range(3))
+    assert repeats == [first, first]
+    recognizer.model.backbone.layer4[1].bn2.bias.data += 1
+    assert recognizer.predict(frames) != first
+
+
+def test_an_overflow_is_an_error(recognizer):
+    recognizer.model.linear.bias.data[0] = torch.inf
+    with pytest.raises(tsm.TSMError, match="--precision fp32"):
+        recognizer.predict(colour_frames("red"))
 
 
 def test_predicting_does_not_disturb_training(recognizer):

@@ -15,7 +15,7 @@ from tsm.config import Precision, require
 from tsm.device import choose_device, place
 from tsm.inference.causal_runner import CausalRunner
 from tsm.inference.clips import Preprocessor, Video, read_clips
-from tsm.inference.engine import Engine
+from tsm.inference.engine import Engine, check_finite
 from tsm.inference.features import Embedder, Per, window_features
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
 from tsm.inference.stream import Stream, WindowRunner
@@ -32,12 +32,23 @@ class Recognizer:
     `clip_seconds` is the time that a clip spans in streams and long videos, and may be changed.
     """
 
-    def __init__(self, model: nn.Module, info: ModelInfo, precision: Precision) -> None:
-        self.model = model
+    def __init__(
+        self, model: nn.Module, info: ModelInfo, precision: Precision, shared: bool = True
+    ) -> None:
+        self._model, self._shared = model, shared
         self.classes = info.classes
         self.clip_seconds = info.clip_seconds
         self._info, self._precision = info, precision
         self._engine = Engine(model, precision)
+
+    @property
+    def model(self) -> nn.Module:
+        self._shared = True
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._model, self._shared = model, True
 
     def predict(self, video: Video, top_k: int = 5) -> Ranking:
         """The likeliest (class name, probability) pairs, best first.
@@ -79,31 +90,33 @@ class Recognizer:
     def features(self, video: str | PathLike[str], *, per: Per = "clip") -> dict[str, np.ndarray]:
         """`features` [N, D] and, unless there is one `per` video, their `start` and `end` times."""
         require(per in get_args(Per), "per", per, "video, clip or frame")
-        embed = Engine(Embedder(self.model), self._precision)
+        embed = Engine(Embedder(self._model), self._precision)
         if per == "video":
             return {"features": self._run_on_clips(embed, video).mean((0, 1))[None].numpy()}
         return window_features(self._windows(video), embed, per)
 
     def _current_engine(self) -> Engine:
-        self._engine = self._engine.current(self.model)
+        if self._shared:  # the check takes longer than a clip, and only others can change the model
+            self._engine = self._engine.current(self._model)
         return self._engine
 
     def _runner(self) -> CausalRunner | WindowRunner:
-        if runs_frame_by_frame(self.model):
-            return CausalRunner(self.model, self._info.preprocessing, self._precision)
+        if runs_frame_by_frame(self._model):
+            return CausalRunner(self._model, self._info.preprocessing, self._precision)
         return WindowRunner(self._current_engine(), self._info.preprocessing)
 
     def _run_on_clips(self, engine: Engine, video: Video) -> Tensor:
         steps = self._info.preprocessing
         prepare = Preprocessor(steps, engine.device)
-        return torch.cat([engine(prepare(clip)[None]).cpu() for clip in read_clips(video, steps)])
+        outputs = [engine(prepare(clip)[None]) for clip in read_clips(video, steps)]
+        return check_finite(torch.cat(outputs).cpu())
 
     def _segments(self, windows: Windows, threshold: float) -> list[Segment]:
         check_threshold(threshold)
         return find_segments(windows, self._current_engine(), self.classes, threshold)
 
     def _windows(self, video: str | PathLike[str]) -> Windows:
-        device = next(self.model.parameters()).device
+        device = next(self._model.parameters()).device
         return Windows(video, self._info.preprocessing, self._seconds(), device)
 
     def _seconds(self) -> float:
@@ -132,6 +145,7 @@ def load(
     """
     require(precision in get_args(Precision), "precision", precision, "auto, fp16, bf16 or fp32")
     device = choose_device(device)
+    shared = model is not None
     model, info = load_model(Path(path), model)
     place(model, device)
-    return Recognizer(model.eval(), info, precision)
+    return Recognizer(model.eval(), info, precision, shared)

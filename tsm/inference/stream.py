@@ -11,7 +11,7 @@ from tsm.config import require
 from tsm.data.sampling import sample_segments
 from tsm.inference.causal_runner import CausalRunner
 from tsm.inference.clips import Preprocessor, check_pixels, on_host
-from tsm.inference.engine import Engine
+from tsm.inference.engine import Engine, check_finite
 from tsm.inference.pace import Pace
 from tsm.inference.ranking import NO_ACTION, Ranking, check_threshold, check_top_k, ranking
 
@@ -30,7 +30,7 @@ class WindowRunner:
         recent = self._recent
         recent.append(self._prepare(frame[None]))
         clip = torch.cat([recent[index] for index in sample_segments(len(recent), self._length)])
-        return self._engine(clip[None])[0].cpu()
+        return check_finite(self._engine(clip[None])[0].cpu())
 
     def reset(self) -> None:
         self._recent.clear()

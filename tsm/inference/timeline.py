@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tsm.inference.engine import Engine
+from tsm.inference.engine import Engine, check_finite
 from tsm.inference.ranking import NO_ACTION
 from tsm.inference.windows import Windows
 
@@ -49,7 +49,7 @@ def _slot_probabilities(windows: Windows, engine: Engine) -> Iterator[Tensor]:
         passed, done = first - done, first
         yield from _normalised(pending[:passed])
         pending = torch.nn.functional.pad(pending[passed:], (0, 0, 0, passed))
-        probabilities = engine(clip).cpu().softmax(1)
+        probabilities = check_finite(engine(clip).cpu()).softmax(1)
         pending = pending + probabilities.max() * probabilities
     yield from _normalised(pending)
 

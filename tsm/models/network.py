@@ -11,6 +11,7 @@ from tsm.errors import ArgumentError
 from tsm.models.backbone import create_backbone, use_im2col_stem
 from tsm.models.fused import describe_path, frame_features
 from tsm.models.heads import create_heads
+from tsm.models.replay import release_graphs
 from tsm.models.shift import add_shift, residual_blocks, select_blocks
 from tsm.models.temporal import Affinity, add_non_local, add_temporal_pool
 from tsm.ops._checks import check_int, check_tensor
@@ -163,6 +164,11 @@ class TSM(nn.Module):
     def embed(self, features: Tensor) -> Tensor:
         """`[B * T, D]` through the heads, as `[B, T, D]`. Temporal pooling has halved this T."""
         return self.heads(features.unflatten(0, (-1, self._output_frames)))
+
+    def _apply(self, *args: Any, **options: Any) -> Any:
+        """Graphs of the weights as they were would keep the GPU's memory after a move."""
+        release_graphs(self.backbone)
+        return super()._apply(*args, **options)
 
     def describe(self, device: torch.device | str) -> str:
         """One line that says what the network is, and what runs it on a device."""
