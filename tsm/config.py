@@ -19,13 +19,22 @@ from tsm.errors import ArgumentError
 
 VERSION = 1
 
+Average = Literal["logits", "probabilities"]
 Decoder = Literal["pyav", "decord"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Sampling = Literal["uniform", "dense"]
 
 
 def require(holds: bool, name: str, value: object, rule: str) -> None:
     if not holds:
         raise ArgumentError(f"{name} must be {rule}, not {value!r}")
+
+
+def flow_fields(channels: int) -> int:
+    """The fields of optical flow in one input of this many channels; none in RGB."""
+    is_flow = channels > 0 and channels % 2 == 0
+    require(is_flow or channels == 3, "in_channels", channels, "3 for RGB, or even for flow")
+    return channels // 2 if is_flow else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +43,30 @@ class ModelConfig:
     """A timm ResNet, ResNeXt or MobileNetV2/V3, with or without a tag: resnet50.tv_in1k."""
     pretrained: bool | str = True
     """true for ImageNet weights, false for none, or a file of the backbone's weights."""
+    start_from: str | None = None
+    """A model file or a run folder to fine-tune. It gives the network and the weights."""
+    freeze: Literal["none", "batch_norm", "backbone"] = "none"
+    """What training leaves as it is. batch_norm is the paper's: every layer but the first."""
     num_segments: int = 8
     """Frames in a clip, one from each equal segment of the video."""
     shift: Literal["past_first", "future_first", "causal", "none"] = "past_first"
     """Direction of the temporal shift."""
     shift_ratio: float = 0.125
     """Share of the channels that moves each way."""
+    shift_blocks: Literal["alternate"] | tuple[str, ...] | None = None
+    """The stages and blocks that shift, as in [layer3,layer4.0]; by default all."""
+    non_local: bool | tuple[str, ...] = False
+    """The blocks that a non-local block follows; true for the paper's choice."""
+    non_local_affinity: Literal["embedded_gaussian", "gaussian", "dot_product"] = (
+        "embedded_gaussian"
+    )
+    """How a non-local block compares two positions."""
+    temporal_pool: bool = False
+    """Halve the number of frames before a ResNet's second stage."""
+    leaky_relu: bool = False
+    """Leaky ReLUs in a ResNet; with resnet50d that is PP-TSM's network."""
+    in_channels: int = 3
+    """3 for RGB, or twice the number of optical-flow fields in a stack: 10 in the paper."""
     dropout: float = 0.0
     """Dropout before the classifier."""
     heads: tuple[Literal["context", "adaptive", "attention"], ...] = ()
@@ -51,6 +78,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require(self.pretrained != "", "model.pretrained", "", "true, false or a file")
+        require(self.start_from != "", "model.start_from", "", "a model file or a run folder")
+        flow_fields(self.in_channels)
         require(self.num_segments >= 1, "model.num_segments", self.num_segments, "at least 1")
         require(0 < self.shift_ratio < 0.5, "model.shift_ratio", self.shift_ratio, "in (0, 0.5)")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "in [0, 1)")
@@ -64,11 +93,19 @@ class DataConfig:
     """Which of the official splits of UCF101 and HMDB51 to take."""
     size: int = 224
     """Side of the square frames that the model sees, in pixels."""
+    sampling: Sampling = "uniform"
+    """uniform spreads a clip over the video; dense takes it from 64 consecutive frames."""
     crop_scale: tuple[float, float] = (0.75, 1.0)
     """Range of a training crop's side, as a share of the frame's short side. Evaluation crops the
     centre at the middle of this range."""
+    multi_scale: bool = False
+    """Train on the paper's crops, of four scales at 13 places, and not those of crop_scale."""
     mirror: bool = False
     """Mirror half of the training clips. It ruins classes that depend on left and right."""
+    swap_directions: bool = False
+    """A mirrored clip takes the class whose name has left and right, or the turn, swapped."""
+    rand_augment: int = 0
+    """Magnitude, up to 30, of two RandAugment operations drawn once a clip; 0 for none."""
     jitter: float = 0.0
     """Scale a training clip's brightness, contrast and saturation by up to this share each way."""
     val_fraction: float = 0.2
@@ -89,6 +126,7 @@ class DataConfig:
         low, high = self.crop_scale
         require(0 < low <= high <= 1, "data.crop_scale", [low, high], "[low, high] within (0, 1]")
         require(0 <= self.jitter <= 1, "data.jitter", self.jitter, "in [0, 1]")
+        require(0 <= self.rand_augment <= 30, "data.rand_augment", self.rand_augment, "in [0, 30]")
         unreadable = self.max_unreadable
         require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
@@ -105,29 +143,83 @@ class TrainConfig:
     epochs: int = 60
     """Passes over the training videos."""
     batch_size: int = 16
-    """Clips in a step."""
+    """Clips that a process takes through the model at once."""
+    accumulate: int = 1
+    """Batches whose gradients make one step."""
+    balance: bool = False
+    """Draw every class equally often, with replacement."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """sgd has momentum 0.9 and the paper's multipliers of the rate."""
     lr: float = 1e-3
-    """Peak learning rate of AdamW."""
+    """Peak learning rate."""
+    reference_batch: int | None = None
+    """The clips in a step that lr is meant for; the rate is scaled to the real number."""
     warmup: float = 0.2
     """Share of the steps in which the learning rate rises; a cosine then takes it to zero."""
+    lr_drops: tuple[int, ...] = ()
+    """In place of the cosine, divide the rate by 10 after each of these epochs."""
+    clip_norm: float | None = None
+    """Scale the gradients down to this total norm."""
     weight_decay: float = 0.05
     """Weight decay, which spares biases and normalisation layers."""
     label_smoothing: float = 0.1
     """Share of each target that is spread over all classes."""
+    mixup: float = 0.0
+    """MixUp's alpha; 0 for none."""
+    cutmix: float = 0.0
+    """CutMix's alpha; 0 for none. With both, each batch gets one of the two."""
+    ema: float = 0.0
+    """Score and save a moving average of the weights with this decay a step; 0 for none."""
+    checkpoint_seconds: float = 60.0
+    """An epoch ends with a checkpoint if the last one is at least this old."""
     precision: Precision = "auto"
     """auto is bf16 on a CUDA GPU that has it, fp16 on an older one, and fp32 elsewhere."""
     seed: int = 0
     """Seeds the initial weights, the held-out videos, the order and the augmentation."""
 
     def __post_init__(self) -> None:
-        require(self.epochs >= 1, "train.epochs", self.epochs, "at least 1")
-        require(self.batch_size >= 1, "train.batch_size", self.batch_size, "at least 1")
-        require(0 < self.lr < math.inf, "train.lr", self.lr, "a positive number")
-        require(0 <= self.warmup < 1, "train.warmup", self.warmup, "in [0, 1)")
-        decay, smoothing = self.weight_decay, self.label_smoothing
-        require(0 <= decay < math.inf, "train.weight_decay", decay, "zero or a positive number")
-        require(0 <= smoothing < 1, "train.label_smoothing", smoothing, "in [0, 1)")
+        for name in "epochs", "batch_size", "accumulate", "reference_batch":
+            count = getattr(self, name)
+            require(count is None or count >= 1, f"train.{name}", count, "at least 1")
+        for name in "lr", "clip_norm":
+            value = getattr(self, name)
+            is_positive = value is None or 0 < value < math.inf
+            require(is_positive, f"train.{name}", value, "a positive number")
+        for name in "weight_decay", "mixup", "cutmix", "checkpoint_seconds":
+            value = getattr(self, name)
+            require(0 <= value < math.inf, f"train.{name}", value, "zero or a positive number")
+        for name in "warmup", "label_smoothing", "ema":
+            share = getattr(self, name)
+            require(0 <= share < 1, f"train.{name}", share, "in [0, 1)")
+        drops = list(self.lr_drops)
+        require(min(drops, default=1) >= 1, "train.lr_drops", drops, "epochs, counted from 1")
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "in [0, 2^63)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    crops: Literal[1, 3, 10] = 1
+    """1 is the centre; 3 cover the frame; 10 are the corners and the centre, also mirrored."""
+    clips: int | None = None
+    """Clips from each video; by default 1, or 10 with dense sampling."""
+    average: Average | None = None
+    """What is averaged over a video's views; by default as the model file says, or logits."""
+
+    def __post_init__(self) -> None:
+        require(self.clips is None or self.clips >= 1, "eval.clips", self.clips, "at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """A further model of an ensemble, in which the first has weight 1."""
+
+    model: str
+    weight: float = 1.0
+    data: str | None = None
+    root: str | None = None
+
+    def __post_init__(self) -> None:
+        require(0 < self.weight < math.inf, "an ensemble's weight", self.weight, "positive")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +227,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     device: str = "auto"
     """cuda, cuda:N, mps or cpu. auto takes the first of these that is present."""
 
@@ -145,12 +238,15 @@ class Config:
                 "raise train.batch_size or model.num_segments"
             )
 
+    def dotted(self) -> dict[str, Any]:
+        return _dotted(asdict(self), "config")
+
     def to_yaml(self) -> str:
         return yaml.safe_dump({"version": VERSION, **asdict(self)}, sort_keys=False)
 
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
-SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig}
+SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig, "eval": EvalConfig}
 
 
 def add_settings(parser: ArgumentParser) -> None:
@@ -179,6 +275,17 @@ def load_config(source: ConfigSource = None, flags: Mapping[str, Any] | None = N
     return Config(**sections, device=values["device"])
 
 
+def parse_ensemble(text: str) -> list[Member]:
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--ensemble", type=list[Member])
+    try:
+        members = parser.parse_args([f"--ensemble={text}"]).ensemble or []
+        return [Member(**member.as_dict()) for member in members]
+    except (ParserError, TypeError) as error:
+        example = "'[{model: runs/flow, weight: 1.5, data: flow}]'"
+        raise ArgumentError(f"--ensemble must be a list such as {example}: {error}") from None
+
+
 def recipes() -> dict[str, Traversable]:
     folder = files("tsm") / "configs"
     entries = sorted(folder.iterdir(), key=str) if folder.is_dir() else []
@@ -203,7 +310,7 @@ def _dotted(settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
     """Checks the names and types of dotted settings, and nests them among the defaults."""
-    defaults = _dotted(asdict(Config()), "defaults")
+    defaults = Config().dotted()
     for name in settings:
         if name not in defaults:
             close = get_close_matches(name, defaults, n=1)

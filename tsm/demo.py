@@ -5,7 +5,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from tsm.config import DataConfig
+from tsm.config import load_config
 from tsm.inference import load
 from tsm.training import run_folder, train
 from tsm.training.evaluation import evaluate
@@ -30,7 +30,8 @@ def run_demo(out: Path | None = None) -> None:
     say(f"Writing videos to {videos}. Their classes differ only in the order of the frames.")
     write_videos(videos)
     run = train(videos, out / "run", config="demo")
-    split, scores = evaluate(run, videos, "test", DataConfig(workers=0))
+    split, predictions = evaluate(run, videos, "test", load_config("demo"))
+    scores = predictions.scores()
     print(f"{split}: {describe_scores(scores)} (chance is {1 / len(FRAME_ORDERS):.1%})")
     recognizer = load(run)
     for video in sorted(videos.glob("test/*/00.mp4")):

@@ -3,7 +3,7 @@ import torch
 
 import tsm
 from tests.toys import ColourModel
-from tsm.training.optimizer import warmup_cosine
+from tsm.training.optimizer import make_schedule, paper_groups
 
 
 def test_only_weights_decay_and_frozen_parameters_are_left_out():
@@ -21,10 +21,22 @@ def test_only_weights_decay_and_frozen_parameters_are_left_out():
 )
 def test_the_rate_rises_then_falls_and_no_step_is_wasted(steps, warmup, expected):
     optimizer = torch.optim.SGD(ColourModel().parameters(), lr=1)
-    schedule = warmup_cosine(optimizer, steps, warmup)
+    schedule = make_schedule(optimizer, steps, warmup)
     rates = []
     for _ in range(steps):
         rates += schedule.get_last_lr()
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx(expected)
+
+
+def test_the_papers_multipliers():
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 1, 1), torch.nn.BatchNorm2d(1), torch.nn.Linear(1, 1)
+    )
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = paper_groups(model, lr=1, weight_decay=1)
+    assert {names[p]: (g["lr"], g["weight_decay"]) for g in groups for p in g["params"]} == {
+        **{"0.weight": (1, 1), "0.bias": (2, 0), "1.weight": (1, 0), "1.bias": (1, 0)},
+        **{"2.weight": (5, 1), "2.bias": (10, 0)},
+    }

@@ -10,7 +10,7 @@ import tsm
 from tests.toys import COLOURS, ColourModel, colour_frames, toy_config, write_colours
 from tsm.checkpoints.model_file import load_model
 from tsm.config import load_config
-from tsm.training import loop
+from tsm.training.loop import Loop
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +51,12 @@ def test_the_seed_fixes_the_weights_whatever_the_workers(colours, tmp_path):
 def test_the_best_epoch_by_mean_class_accuracy_is_kept(colours, tmp_path, monkeypatch):
     script, snapshots = iter([(0.1, 0.5), (0.2, 0.9), (1.0, 0.6)]), []
 
-    def score(engine, loader, transform):
+    def score(loop, check_stop):
         snapshots.append(model.linear.weight.clone())
         top1, mean = next(script)
         return {"top1": top1, "top5": 1, "mean_class_accuracy": mean, "videos": 3, "skipped": 0}
 
-    monkeypatch.setattr(loop, "score", score)
+    monkeypatch.setattr(Loop, "_validate", score)
     model = ColourModel()
     run = train(colours, tmp_path, model, train__epochs=3)
     assert metrics(run)["saved_epoch"] == 2

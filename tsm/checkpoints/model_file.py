@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,19 +12,14 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from tsm.checkpoints.atomic import write_atomically
-from tsm.config import require
+from tsm.config import Average, Sampling, require
+from tsm.data.sampling import DENSE_SPAN as DENSE_SPAN
 from tsm.errors import TSMError
 from tsm.models.network import TSM
 
 VERSION = 1
 METADATA_KEY = "tsm"
 MODEL_FILE = "model.safetensors"
-
-# Dense sampling takes a clip from this many consecutive frames.
-DENSE_SPAN = 64
-
-Sampling = Literal["uniform", "dense"]
-Average = Literal["logits", "probabilities"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +63,18 @@ class ModelInfo:
 
 
 def save_model(path: Path, model: nn.Module, info: ModelInfo) -> None:
-    # safetensors takes neither channels_last tensors nor ones that share memory.
-    weights = {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in model.state_dict().items()
-    }
+    write_atomically(path, encode_model(model, info))
+
+
+def encode_model(model: nn.Module, info: ModelInfo) -> bytes:
+    weights = {name: storable(tensor) for name, tensor in model.state_dict().items()}
     metadata = {METADATA_KEY: json.dumps({"version": VERSION, **asdict(info)})}
-    write_atomically(path, save(weights, metadata))
+    return save(weights, metadata)
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """safetensors takes neither channels_last tensors nor ones that share memory."""
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def load_model(path: Path, model: nn.Module | None = None) -> tuple[nn.Module, ModelInfo]:

@@ -1,12 +1,13 @@
-"""Score a model on labelled videos."""
+"""Score a model on labelled videos, or predict the labels of a split without them."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_data_arguments, add_model_arguments, data_config
-from tsm.config import Decoder
+from tsm.commands import add_data_arguments, add_model_arguments
+from tsm.config import Decoder, EvalConfig, load_config, parse_ensemble
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,19 +19,46 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.add_argument("--data.decoder", type=Decoder, help="The library that decodes video.")
+    parser.add_argument("--out", metavar="DIR", help="A new folder for the report and the tables.")
+    parser.add_argument(
+        "--config", metavar="NAME_OR_FILE", help="A recipe whose eval and data settings apply."
+    )
+    parser.add_class_arguments(EvalConfig, "eval", as_group=False, instantiate=False)
+    parser.add_argument(
+        "--ensemble",
+        metavar="LIST",
+        help="Further models, as in '[{model: runs/flow, weight: 1.5, data: flow}]'.",
+    )
 
 
 def run(arguments: Namespace) -> int:
+    given = arguments.as_dict()
+    flags = {name: given[name] for name in ("data", "eval") if name in given}
+    config = load_config(given.get("config"), flags | {"device": given.get("device", "auto")})
+    ensemble = parse_ensemble(given.get("ensemble", "[]"))
+
+    from tsm.training.distributed import rank
     from tsm.training.evaluation import evaluate
     from tsm.training.metrics import describe_scores
 
-    config = data_config(arguments)
-    model, folder = Path(arguments.MODEL), Path(arguments.DATA)
-    device, precision = arguments.get("device"), arguments.get("precision", "auto")
-    split, skip = arguments.get("split"), arguments.get("skip_unreadable", False)
-    split, scores = evaluate(model, folder, split, config, device, precision, skip_unreadable=skip)
-    if arguments.get("json"):
-        print(json.dumps({**scores, "split": split}))
-    else:
-        print(f"{split}: {describe_scores(scores)}")
+    out = Path(given["out"]) if given.get("out") else None
+    split, predictions = evaluate(
+        *(Path(arguments.MODEL), Path(arguments.DATA), given.get("split"), config),
+        given.get("precision", "auto"),
+        skip_unreadable=given.get("skip_unreadable", False),
+        ensemble=ensemble,
+        out=out,
+    )
+    read = len(predictions.rows)
+    results: Mapping[str, object] = {"videos": read, "skipped": len(predictions.examples) - read}
+    summary = f"predictions for {read} videos are in {out}"
+    if predictions.is_labelled:
+        results = scores = predictions.scores()
+        summary = describe_scores(scores)
+        if out:
+            results = {**scores, "reversed_top1": predictions.backward_top1()}
+    if rank() == 0:
+        print(
+            json.dumps({**results, "split": split}) if given.get("json") else f"{split}: {summary}"
+        )
     return 0

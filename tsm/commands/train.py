@@ -14,15 +14,22 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME_OR_FILE",
         help=f"A YAML file or a built-in recipe ({', '.join(recipes())}). Flags win over it.",
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="Continue the run in --out, or start it."
+    )
     add_settings(parser)
 
 
 def run(arguments: Namespace) -> int:
     flags = arguments.as_dict()
     folder, out, recipe = flags.pop("DATA"), flags.pop("out", None), flags.pop("config", None)
+    resume = flags.pop("resume", False)
     config = load_config(recipe, flags)
 
     from tsm.training import train
+    from tsm.training.distributed import rank
 
-    print(train(folder, out, config=config))
+    run_folder = train(folder, out, config=config, resume=resume)
+    if rank() == 0:
+        print(run_folder)
     return 0

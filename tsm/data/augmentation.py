@@ -5,6 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_STRETCH = 1.1
+MULTI_SCALES = (1, 0.875, 0.75, 0.66)
+# Across and down, in quarters of the room that a crop has. The corners and the centre come first.
+PLACES = (
+    *((0, 0), (4, 0), (0, 4), (4, 4), (2, 2)),
+    *((0, 2), (4, 2), (2, 4), (2, 0), (1, 1), (3, 1), (1, 3), (3, 3)),
+)
 
 
 class View(NamedTuple):
@@ -33,6 +39,30 @@ def centre_view(height: int, width: int, scale: float) -> View:
     """The central square whose side is `scale` times the frame's short side."""
     side = max(1, round(scale * min(height, width)))
     return View((height - side) // 2, (width - side) // 2, side, side)
+
+
+def fixed_views(height: int, width: int, scale: float, crops: int) -> list[View]:
+    """The centre; 3 along the longer side; or the corners and the centre, each also mirrored."""
+    centre = centre_view(height, width, scale)
+    if crops == 1:
+        return [centre]
+    side = centre.height
+    along = ((0, 2), (4, 2), (2, 2)) if width >= height else ((2, 0), (2, 4), (2, 2))
+    return [
+        View(down * (height - side) // 4, across * (width - side) // 4, side, side, mirror)
+        for across, down in (along if crops == 3 else PLACES[:5])
+        for mirror in ([False] if crops == 3 else [False, True])
+    ]
+
+
+def multi_scale_view(height: int, width: int, mirror: bool, rng: np.random.Generator) -> View:
+    """The paper's crop: its height and width are at most one scale apart."""
+    sides = [max(1, int(scale * min(height, width))) for scale in MULTI_SCALES]
+    shapes = [(a, b) for i, a in enumerate(sides) for j, b in enumerate(sides) if abs(i - j) <= 1]
+    box_height, box_width = shapes[rng.integers(len(shapes))]
+    across, down = PLACES[rng.integers(len(PLACES))]
+    top, left = down * ((height - box_height) // 4), across * ((width - box_width) // 4)
+    return View(top, left, box_height, box_width, mirror and rng.random() < 0.5)
 
 
 def random_view(

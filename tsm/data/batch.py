@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 
 from tsm.config import require
 from tsm.data.augmentation import Jitter, View
+from tsm.data.flow import stack_fields
 from tsm.data.workers import shared_bytes
 from tsm.device import choose_device
 from tsm.errors import ArgumentError, TSMError
@@ -108,7 +109,8 @@ class BatchTransform:
     """Turns a collated batch into float32 clips [B, T, 3, size, size] and labels [B] on `device`.
 
     It crops, resizes with antialiasing, mirrors, jitters and normalises there, and never waits for
-    the GPU. `mean` and `std` are per RGB channel, on a scale of 0 to 1.
+    the GPU. `mean` and `std` are per RGB channel, on a scale of 0 to 1. For stacks of optical
+    flow they have one value, repeated for each channel of a stack.
     """
 
     def __init__(
@@ -118,6 +120,11 @@ class BatchTransform:
         mean: Sequence[float] = IMAGENET_MEAN,
         std: Sequence[float] = IMAGENET_STD,
     ) -> None:
+        self._fields = len(mean) // 2 if len(mean) % 2 == 0 and len(std) == len(mean) else 0
+        if self._fields:
+            is_even = len(set(mean)) == len(set(std)) == 1
+            require(is_even, "mean and std", (mean, std), "the same for all channels of flow")
+            mean, std = [mean[0]] * 3, [std[0]] * 3
         require(len(mean) == 3, "mean", mean, "three numbers")
         require(len(std) == 3 and min(std) > 0, "std", std, "three positive numbers")
         statistics = 255 * torch.tensor([list(mean), list(std)], dtype=torch.float32)
@@ -131,6 +138,8 @@ class BatchTransform:
         clips = transform_clips(
             buffer, batch.boxes, batch.num_segments, batch.size, self._statistics
         )
+        if self._fields:
+            clips = stack_fields(clips, self._fields)
         # A box ends with its label. The copy lets the buffer go while the labels are kept.
         words = buffer[: batch.boxes.nbytes].view(torch.int64).view(len(batch), -1)
         return clips, words[:, -1].clone(memory_format=torch.contiguous_format)

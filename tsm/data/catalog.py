@@ -64,7 +64,9 @@ class Catalog:
             choices = ", ".join(self.splits)
             raise ArgumentError(f"split must be one of {choices} for this data, not {split!r}")
         if split not in self.labelled_splits():
-            raise TSMError(f"the {split} split has no labels; use `tsm predict` on its videos")
+            raise TSMError(
+                f"the {split} split has no labels; `tsm evaluate --out DIR` predicts them"
+            )
         return self.splits[split]
 
     def missing(self) -> set[str]:

@@ -10,7 +10,7 @@ from tsm.config import Config
 from tsm.data.atomic import replacing
 from tsm.data.batch import BatchTransform, collate
 from tsm.data.catalog import UNSPLIT, Catalog
-from tsm.data.dataset import VideoDataset
+from tsm.data.dataset import recipe_dataset
 from tsm.errors import TSMError, VideoError
 
 CLIPS = 12
@@ -22,18 +22,8 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
     """A row for each of some clips of the first split; training clips are augmented."""
     if not (split := next(iter(catalog.labelled_splits()), None)):
         raise TSMError("a contact sheet needs a split with labels")
-    data, segments = config.data, config.model.num_segments
-    dataset = VideoDataset(
-        catalog,
-        split,
-        augment=split in ("train", UNSPLIT),
-        num_segments=segments,
-        seed=config.train.seed,
-        size=data.size,
-        crop_scale=data.crop_scale,
-        mirror=data.mirror,
-        jitter=data.jitter,
-    )
+    segments = config.model.num_segments
+    dataset = recipe_dataset(catalog, split, config, augment=split in ("train", UNSPLIT))
     transform, rows = BatchTransform("cpu", mean=[0] * 3, std=[1] * 3), []
     for index in np.random.default_rng(config.train.seed).permutation(len(dataset)).tolist():
         with suppress(VideoError):

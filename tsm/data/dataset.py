@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from statistics import fmean, median
@@ -14,16 +15,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from tsm.config import DataConfig, Decoder, ModelConfig, require
-from tsm.data.augmentation import centre_view, random_jitter, random_view
+from tsm.config import Config, DataConfig, Decoder, ModelConfig, Sampling, flow_fields, require
+from tsm.data.augmentation import centre_view, multi_scale_view, random_jitter, random_view
 from tsm.data.batch import Clip
 from tsm.data.catalog import Catalog
-from tsm.data.sampling import sample_segments
+from tsm.data.directions import mirrored_labels
+from tsm.data.flow import negate_x, read_inputs
+from tsm.data.rand_augment import rand_augment
+from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
 from tsm.data.sources import read_catalog
 from tsm.data.video import Video, open_reader
-from tsm.errors import TSMError, VideoError
+from tsm.errors import ArgumentError, TSMError, VideoError
 
 
 class VideoDataset(Dataset[Clip | TSMError]):
@@ -49,26 +54,38 @@ class VideoDataset(Dataset[Clip | TSMError]):
         root: str | PathLike[str] | None = None,
         fold: int = DataConfig.fold,
         num_segments: int = ModelConfig.num_segments,
+        in_channels: int = ModelConfig.in_channels,
         size: int = DataConfig.size,
+        sampling: Sampling = DataConfig.sampling,
         crop_scale: tuple[float, float] = DataConfig.crop_scale,
+        multi_scale: bool = DataConfig.multi_scale,
         mirror: bool = DataConfig.mirror,
+        swap_directions: bool = DataConfig.swap_directions,
+        rand_augment: int = DataConfig.rand_augment,
         jitter: float = DataConfig.jitter,
         decoder: Decoder = DataConfig.decoder,
         seed: int = 0,
     ) -> None:
         require(num_segments >= 1, "num_segments", num_segments, "at least 1")
         require(seed >= 0, "seed", seed, "at least 0")
+        require(sampling in ("uniform", "dense"), "sampling", sampling, "uniform or dense")
+        self._fields = flow_fields(in_channels)
+        if self._fields and (jitter or rand_augment):
+            raise ArgumentError("data.jitter and data.rand_augment would ruin optical flow")
         self._config = DataConfig(
             root=None if root is None else os.fspath(root),
             fold=fold,
             size=size,
             crop_scale=crop_scale,
+            sampling=sampling,
+            multi_scale=multi_scale,
             mirror=mirror,
+            rand_augment=rand_augment,
             jitter=jitter,
             decoder=decoder,
         )
         self._num_segments, self._augment, self._seed = num_segments, augment, seed
-        self._clip_bytes = num_segments * size * size * 3
+        self._clip_bytes = num_segments * max(self._fields, 1) * size * size * 3
         # Shared, because a persistent worker never sees a later change to its copy of the dataset.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -76,6 +93,8 @@ class VideoDataset(Dataset[Clip | TSMError]):
         examples = catalog.select(split)
         self.classes = list(catalog.classes if classes is None else classes)
         self.labels = catalog.number_labels(examples, self.classes)
+        swaps = mirror and swap_directions
+        self._mirrored = mirrored_labels(self.classes) if swaps else range(len(self.classes))
         self.paths = _Paths(catalog.root, [catalog.file_of(e.name) for e in examples])
         self._spans = np.array([[e.start for e in examples], [e.end for e in examples]]).T
         self._index_folder = Path(tempfile.mkdtemp(prefix="tsm-indexes-"))
@@ -101,21 +120,52 @@ class VideoDataset(Dataset[Clip | TSMError]):
     def _open(self, index: int) -> Video:
         return open_reader(self.paths[index], self._config.decoder, self._index_folder)
 
-    def _clip(self, index: int, epoch: int) -> Clip:
-        config = self._config
-        rng = np.random.default_rng([self._seed, epoch, index]) if self._augment else None
+    def _read(self, index: int, choose: Callable[[int], list[int]]) -> Tensor:
         with self._open(index) as video:
             span = video.frames_between(*self._spans[index])
-            frames = video.read(
-                span[i] for i in sample_segments(len(span), self._num_segments, rng)
-            )
+            return read_inputs(video, span, self._fields, choose)
+
+    def _clip(self, index: int, epoch: int) -> Clip:
+        if self._augment:
+            return self._random_clip(index, np.random.default_rng([self._seed, epoch, index]))
+        config = self._config
+        frames = self._read(index, lambda n: fixed_clips(n, self._num_segments, config.sampling, 1))
+        view = centre_view(frames.shape[1], frames.shape[2], fmean(config.crop_scale))
+        return Clip(frames, view, config.size, self.labels[index]).compact()
+
+    def _random_clip(self, index: int, rng: np.random.Generator) -> Clip:
+        config, segments = self._config, self._num_segments
+        frames = self._read(index, lambda n: random_clip(n, segments, config.sampling, rng))
         _, height, width, _ = frames.shape
-        label = self.labels[index]
-        if rng is None:
-            view = centre_view(height, width, fmean(config.crop_scale))
-            return Clip(frames, view, config.size, label).compact()
-        view = random_view(height, width, config.crop_scale, config.mirror, rng)
-        return Clip(frames, view, config.size, label, random_jitter(config.jitter, rng)).compact()
+        if config.multi_scale:
+            view = multi_scale_view(height, width, config.mirror, rng)
+        else:
+            view = random_view(height, width, config.crop_scale, config.mirror, rng)
+        label = self._mirrored[self.labels[index]] if view.mirror else self.labels[index]
+        clip = Clip(frames, view, config.size, label, random_jitter(config.jitter, rng)).compact()
+        if self._fields and view.mirror:
+            return replace(clip, frames=negate_x(clip.frames))
+        return rand_augment(clip, config.rand_augment, rng) if config.rand_augment else clip
+
+
+def recipe_dataset(catalog: Catalog, split: str, config: Config, *, augment: bool) -> VideoDataset:
+    return VideoDataset(
+        catalog,
+        split,
+        augment=augment,
+        num_segments=config.model.num_segments,
+        in_channels=config.model.in_channels,
+        size=config.data.size,
+        sampling=config.data.sampling,
+        crop_scale=config.data.crop_scale,
+        multi_scale=config.data.multi_scale,
+        mirror=config.data.mirror,
+        swap_directions=config.data.swap_directions,
+        rand_augment=config.data.rand_augment,
+        jitter=config.data.jitter,
+        decoder=config.data.decoder,
+        seed=config.train.seed,
+    )
 
 
 class _Paths(Sequence[Path]):
@@ -146,5 +196,12 @@ def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:
         start, end = dataset._spans[index].tolist()
         with suppress(VideoError):
             if (end := end if end < math.inf else dataset._open(index).duration or 0) > start:
-                durations.append(end - start)
+                durations.append((end - start) * _share_of_clip(dataset, index))
     return median(durations) if durations else None
+
+
+def _share_of_clip(dataset: VideoDataset, index: int) -> float:
+    """How much of its video a clip spans."""
+    if dataset._config.sampling == "uniform":
+        return 1
+    return min(DENSE_SPAN / len(dataset._open(index).frames_between(*dataset._spans[index])), 1)

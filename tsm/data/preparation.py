@@ -12,7 +12,7 @@ from tsm.data.atomic import PARTIAL_FILES
 from tsm.data.catalog import Catalog, prepared_name
 from tsm.data.manifest import MANIFEST, read_manifest, write_manifest
 from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
-from tsm.data.video import image_names, open_video
+from tsm.data.video import Video, image_names, open_video
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
 
@@ -64,6 +64,7 @@ class Preparation:
     def _probe(self, name: str) -> float:
         try:
             with open_video(self._catalog.path_of(name)) as video:
+                _refuse_flow(video)
                 stored = np.unique(self._encoding.stand_ins(video))
                 some = stored[np.linspace(0, len(stored) - 1, PROBED_FRAMES).astype(int)]
                 sizes = [len(jpeg) for _, jpeg in self._encoding.jpegs(video, some)]
@@ -76,6 +77,7 @@ class Preparation:
         stamp = _stamp(source)
         try:
             with open_video(source) as video:
+                _refuse_flow(video)
                 write_prepared(target, video, self._encoding, stamp)
         except VideoError as error:
             # An outdated copy must not pass for the video. That of a vanished one is all there is.
@@ -90,6 +92,12 @@ def _check_destination(out: Path) -> None:
         read_manifest(out, unfinished=True)
     elif out.exists() and not (out.is_dir() and all(e.name[0] == "." for e in out.iterdir())):
         raise TSMError(f"{out} exists and is neither empty nor prepared data; choose another OUT")
+
+
+def _refuse_flow(video: Video) -> None:
+    """A colour JPEG would blur x and y into each other."""
+    if video.is_flow:
+        raise TSMError(f"{video.path} holds optical flow, which is not prepared; train on it as is")
 
 
 def _stamp(source: Path) -> list[int]:

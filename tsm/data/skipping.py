@@ -34,6 +34,11 @@ class Skipped:
             self._check(failure.message)
             log.warning("Skipping %s", failure.message)
 
+    def merge(self, others: list["Skipped"]) -> None:
+        """Counts what other processes have found, and named, as well."""
+        self._clips.update(*(other._clips for other in others))
+        self._check("too many videos cannot be read")
+
     def add_missing(self, catalog: Catalog) -> set[str]:
         """Counts the absent videos at once, so that a wrong root fails before any work is done."""
         missing = catalog.missing()

@@ -41,6 +41,7 @@ class Video(ABC):
     times: np.ndarray | None = None
     """When each frame appears, in seconds after the first; None for a folder of frames."""
     is_hdr = False
+    is_flow = False
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -3,8 +3,12 @@
 import gc
 import logging
 import math
+import multiprocessing
 import os
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -44,8 +48,9 @@ def allowed_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def default_workers(batches: int, batch_bytes: int) -> int:
     """As many as there are CPUs and batches for, and room in shared memory."""
-    wanted = min(allowed_cpus() - 1, batches - 1, MAX_DEFAULT_WORKERS)
-    free = _free_shared_bytes()
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine
+    wanted = max(min(allowed_cpus() // sharers - 1, batches - 1, MAX_DEFAULT_WORKERS), 0)
+    free = _free_shared_bytes() / sharers
     workers = int(min(wanted, free / (BATCHES_A_WORKER * batch_bytes)))
     if workers < wanted:
         log.warning(
@@ -74,6 +79,22 @@ def _free_shared_bytes() -> float:
 def start_worker(_: int) -> None:
     # A collection writes to every object, which would copy the parent's memory into each worker.
     gc.freeze()
+
+
+def start_steadfast_worker(number: int) -> None:
+    """Ctrl-C and schedulers signal every process, but the parent must live to save its run."""
+    start_worker(number)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        parent = multiprocessing.parent_process()
+
+        def obey_only_parent() -> None:
+            while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+                pass
+            os._exit(0)
+
+        threading.Thread(target=obey_only_parent, daemon=True).start()
 
 
 def map_unordered(

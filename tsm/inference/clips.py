@@ -1,5 +1,6 @@
 """From a video to a model's input, as its model file prescribes."""
 
+from functools import partial
 from os import PathLike
 
 import numpy as np
@@ -7,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from tsm.checkpoints.model_file import DENSE_SPAN, Preprocessing
-from tsm.data.augmentation import View, centre_view
+from tsm.checkpoints.model_file import Preprocessing
+from tsm.config import flow_fields
+from tsm.data.augmentation import View, fixed_views
 from tsm.data.batch import BatchTransform, Clip, collate
-from tsm.data.sampling import sample_segments
+from tsm.data.flow import negate_x, read_inputs
+from tsm.data.sampling import fixed_clips
 from tsm.data.video import open_video
 from tsm.errors import ArgumentError, ArgumentTypeError, TSMError
 
 Video = str | PathLike[str] | Tensor | np.ndarray
-
-DENSE_CLIPS = 10
 
 
 class Preprocessor:
@@ -28,14 +29,24 @@ class Preprocessor:
         self._transform = BatchTransform(device, mean=steps.mean, std=steps.std)
 
     def __call__(self, frames: Tensor) -> Tensor:
-        size = self._steps.size
-        view = centre_view(frames.shape[1], frames.shape[2], self._steps.crop_scale)
-        if not self._steps.antialias:
-            box = crop(frames, view).permute(0, 3, 1, 2)
-            frames = interpolate(box, (size, size), mode="bilinear").permute(0, 2, 3, 1)
-            view = View(0, 0, size, size)
-        clips, _ = self._transform(collate([Clip(frames, view, size).compact()]))
+        clips, _ = self._transform(collate(cut_views(frames, self._steps)))
         return clips[0]
+
+
+def cut_views(frames: Tensor, steps: Preprocessing, crops: int = 1, label: int = -1) -> list[Clip]:
+    """The crops of one clip. Three take in the whole short side, at the scale of the others."""
+    scale, size = steps.crop_scale, steps.size
+    if crops == 3:
+        scale, size = 1, round(size / scale)
+    clips = []
+    for view in fixed_views(frames.shape[1], frames.shape[2], scale, crops):
+        pixels = negate_x(frames) if view.mirror and flow_fields(len(steps.mean)) else frames
+        if not steps.antialias:
+            box = crop(pixels, view).permute(0, 3, 1, 2)
+            pixels = interpolate(box, (size, size), mode="bilinear").permute(0, 2, 3, 1)
+            view = View(0, 0, size, size, view.mirror)
+        clips.append(Clip(pixels, view, size, label).compact())
+    return clips
 
 
 def require_rgb(steps: Preprocessing) -> None:
@@ -55,21 +66,15 @@ def read_clips(video: Video, steps: Preprocessing) -> Tensor:
     """The uint8 frames `[clips, T, H, W, 3]` that stand for a whole video."""
     if isinstance(video, str | PathLike):
         with open_video(video) as reader:
-            frames = reader.read(clip_indices(len(reader), steps))
+            frames = read_inputs(reader, range(len(reader)), 0, partial(clip_indices, steps=steps))
     else:
         check_pixels("video", video, "frames [N, H, W, 3]", dims=4)
         frames = on_host(video[clip_indices(len(video), steps)])
     return frames.unflatten(0, (-1, steps.num_segments))
 
 
-def clip_indices(num_frames: int, steps: Preprocessing) -> list[int]:
-    """Clip after clip. Dense ones start at evenly spaced frames, and wrap round a short video."""
-    if steps.sampling == "uniform":
-        return sample_segments(num_frames, steps.num_segments)
-    last_start, stride = max(num_frames - DENSE_SPAN, 0), max(DENSE_SPAN // steps.num_segments, 1)
-    starts = np.linspace(0, last_start, DENSE_CLIPS if last_start else 1, dtype=int)
-    offsets = stride * np.arange(steps.num_segments)
-    return ((starts[:, None] + offsets) % num_frames).flatten().tolist()
+def clip_indices(num_frames: int, steps: Preprocessing, clips: int | None = None) -> list[int]:
+    return fixed_clips(num_frames, steps.num_segments, steps.sampling, clips)
 
 
 def check_pixels(name: str, pixels: object, layout: str, dims: int) -> None:

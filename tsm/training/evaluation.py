@@ -1,92 +1,89 @@
-"""Scores a model on labelled videos."""
+"""Scores a saved model, or an ensemble, on a split."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from tsm.checkpoints.model_file import ModelInfo, load_model
-from tsm.config import DataConfig, Precision
-from tsm.data.batch import BatchTransform
+from tsm.checkpoints.model_file import load_model
+from tsm.config import Config, DataConfig, Member, Precision
 from tsm.data.catalog import UNSPLIT, Catalog, Splits, ordered
-from tsm.data.dataset import VideoDataset
-from tsm.data.loader import Loader, ordered_loader
 from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
-from tsm.data.workers import explaining_deaths
-from tsm.device import choose_device, place
+from tsm.device import place
 from tsm.errors import TSMError
-from tsm.inference.engine import Engine, check_finite
-from tsm.training.metrics import Scores, summarize, true_class_ranks
-from tsm.training.progress import ProgressBar, say
-from tsm.training.run_folder import read_split
+from tsm.inference.engine import Engine
+from tsm.training.distributed import first_only, join
+from tsm.training.predictions import Predictions, combine
+from tsm.training.progress import say
+from tsm.training.report import write_report
+from tsm.training.run_folder import read_split, require_unused
+from tsm.training.scoring import Scorer
+from tsm.training.stopping import explaining_memory
+from tsm.training.tables import write_tables
 
 BATCH_SIZE = 8
 
 
+@explaining_memory("free some, or choose another --device")
 def evaluate(
     path: Path,
     data: Path,
     split: str | None,
-    config: DataConfig,
-    device_name: str | None = None,
+    config: Config,
     precision: Precision = "auto",
     *,
     skip_unreadable: bool = False,
-) -> tuple[str, Scores]:
+    ensemble: Sequence[Member] = (),
+    out: Path | None = None,
+) -> tuple[str, Predictions]:
     """Scores the model at `path` on `split`: by default test, else val, else what there is."""
-    device = choose_device(device_name)
-    model, info = load_model(path)
-    place(model, device)
+    device = join(config.device)
+    if out:
+        first_only(lambda: require_unused(out))
+    members = [Member(model=str(path)), *ensemble]
+    engines, scorers = [], []
+    for member in members:
+        model, info = load_model(Path(member.model))
+        place(model, device)
+        root = member.root or (None if member.data else config.data.root)
+        source = Path(member.data or data), replace(config.data, root=root)
+        split, catalog = _read_split(Path(member.model), *source, split)
+        if not out and not catalog.labelled_splits():
+            raise TSMError(f"the {split} split has no labels; --out DIR writes its predictions")
+        remedy = "--skip_unreadable scores the rest"
+        skipped = Skipped(len(catalog.splits[split]), float(skip_unreadable), remedy)
+        scorers.append(
+            Scorer(catalog, split, info, config.eval, config.data, device, BATCH_SIZE, skipped)
+        )
+        skipped.add_missing(catalog)
+        engines.append(Engine(model, precision))
+    backwards = bool(out and catalog.labelled_splits())
+    results = [s.predict(e, backwards=backwards) for s, e in zip(scorers, engines, strict=True)]
+    predictions = combine(results, [member.weight for member in members])
+    if out:
+        first_only(lambda: write_tables(out, predictions))
+        if predictions.is_labelled:
+            title = f"{' + '.join(member.model for member in members)} on {data}, {split} videos"
+            first_only(lambda: write_report(out, title, (), predictions, scorers[0].frames))
+    return str(split), predictions
+
+
+def _read_split(
+    model: Path, data: Path, config: DataConfig, split: str | None
+) -> tuple[str, Catalog]:
+    """The split's name, and a catalog of that split alone."""
     catalog = read_catalog(data, config)
-    if len(catalog.labelled_splits()) == 1:
-        run = path if path.is_dir() else path.parent
+    if (
+        len(labelled := catalog.labelled_splits()) == 1
+        and split not in catalog.splits.keys() - labelled.keys()
+    ):
+        run = model if model.is_dir() else model.parent
         catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split))
     splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
-    examples = catalog.select(split)
-    skipped = Skipped(len(examples), float(skip_unreadable), "--skip_unreadable scores the rest")
-    loader = evaluation_loader(catalog, split, info, config, device, BATCH_SIZE, skipped)
-    skipped.add_missing(replace(catalog, splits={split: examples}))
-    transform = BatchTransform(device, mean=info.preprocessing.mean, std=info.preprocessing.std)
-    return split, score(Engine(model, precision), loader, transform)
-
-
-def evaluation_loader(
-    catalog: Catalog,
-    split: str,
-    info: ModelInfo,
-    config: DataConfig,
-    device: torch.device,
-    batch_size: int,
-    skipped: Skipped,
-) -> Loader:
-    steps = info.preprocessing
-    dataset = VideoDataset(
-        catalog,
-        split,
-        classes=info.classes,
-        num_segments=steps.num_segments,
-        size=steps.size,
-        crop_scale=(steps.crop_scale, steps.crop_scale),
-        decoder=config.decoder,
+    return split, replace(
+        catalog, splits={split: catalog.splits.get(split) or catalog.select(split)}
     )
-    return ordered_loader(dataset, batch_size, config.workers, device, skipped)
-
-
-@explaining_deaths()
-def score(engine: Engine, loader: Loader, transform: BatchTransform) -> Scores:
-    outputs, truths = [], []
-    with ProgressBar("scoring", loader.clips) as bar:
-        for batch in filter(None, loader):
-            clips, labels = transform(batch)
-            outputs.append(engine(clips))
-            truths.append(labels)
-            bar.advance(len(labels))
-    if not outputs:
-        raise TSMError("none of the videos to score could be read; `tsm inspect` lists the causes")
-    logits, labels = check_finite(torch.cat(outputs).cpu()), torch.cat(truths).cpu()
-    return summarize(true_class_ranks(logits, labels), labels, loader.clips - bar.clips)
 
 
 def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:

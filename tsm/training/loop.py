@@ -1,16 +1,12 @@
 """The training loop."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
 
-from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, save_model
-from tsm.config import Config
+from tsm.config import Config, TrainConfig
 from tsm.data.batch import Batch, BatchTransform
 from tsm.data.dataset import VideoDataset
 from tsm.data.loader import Loader, training_loader
@@ -19,75 +15,133 @@ from tsm.data.video import PREPARED_SUFFIX
 from tsm.data.workers import explaining_deaths
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine
-from tsm.training.evaluation import score
-from tsm.training.metrics import describe_scores
+from tsm.training.distributed import everyone, processes, rank, share_buffers
+from tsm.training.metrics import Scores, describe_scores
 from tsm.training.progress import ProgressBar, say
-from tsm.training.run_folder import write_metrics
+from tsm.training.record import Record
+from tsm.training.run_folder import CHECKPOINT_FILE
+from tsm.training.scoring import Scorer
 from tsm.training.step import TrainingStep
+from tsm.training.stopping import Stopped, deferred_signals
 from tsm.training.waiting import WaitMeter
 
 PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
 FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller --short_side."
 
 
-@explaining_deaths()
-def fit(
-    model: nn.Module,
-    info: ModelInfo,
-    dataset: VideoDataset,
-    val_loader: Loader | None,
-    transform: BatchTransform,
-    skipped: Skipped,
-    config: Config,
-    out: Path,
-) -> dict[str, Any]:
+class Loop:
     """Saves the epoch with the best mean class accuracy, or without validation the last one."""
-    settings, device = config.train, transform.device
-    batch_size = min(settings.batch_size, len(dataset))
-    epochs, steps = range(1, settings.epochs + 1), len(dataset) // batch_size
-    loader = training_loader(
-        dataset, batch_size, config.data.workers, device, skipped, epochs=epochs, seed=settings.seed
-    )
-    batches = iter(loader)
-    step = TrainingStep(model, settings, device, len(epochs) * steps)
-    wait = WaitMeter(device, FEED_FASTER if dataset.paths[0].suffix == PREPARED_SUFFIX else PREPARE)
-    metrics: dict[str, Any] = {"epochs": []}
-    best = 0.0
 
-    model.train()
-    for epoch in epochs:
-        title = f"epoch {epoch}/{settings.epochs}"
-        with ProgressBar(title, steps * batch_size) as bar:
-            loss = _train_on(wait.watch(islice(batches, steps)), transform, step, bar)
-        speed = bar.clips_per_second
-        if not math.isfinite(loss):
-            raise TSMError(f"the loss became {loss} in {title}; lower --train.lr")
-        val = None
-        if val_loader is not None:
-            val = score(Engine(model, settings.precision), val_loader, transform)
-        accuracy = 0.0 if val is None else val["mean_class_accuracy"]
-        if accuracy >= best:
-            best, metrics["saved_epoch"] = accuracy, epoch
-            save_model(out / MODEL_FILE, model, info)
-        record = {"loss": loss, "clips_per_second": speed, "data_wait": wait.share, "val": val}
-        metrics["epochs"].append({"epoch": epoch, **record})
-        metrics["skipped"] = len(skipped)
-        write_metrics(out, metrics)
-        summary = (
-            f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {wait.share:.0%} waiting for data"
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: VideoDataset,
+        validation: Scorer | None,
+        transform: BatchTransform,
+        skipped: Skipped,
+        config: Config,
+        record: Record,
+    ) -> None:
+        self._validation, self._transform = validation, transform
+        self._skipped, self._record = skipped, record
+        self._settings = settings = fitted_settings(config.train, len(dataset), processes())
+        own_clips = settings.batch_size * settings.accumulate
+        self._steps = len(dataset) // (own_clips * processes())
+        self._clips = self._steps * own_clips
+        device, all_steps = transform.device, settings.epochs * self._steps
+        self._step = TrainingStep(model, settings, device, all_steps, len(dataset.classes))
+        say(f"{own_clips * processes()} clips a step; peak learning rate {settings.lr:g}")
+        if (record.out / CHECKPOINT_FILE).exists():
+            record.resume(self._step)
+            say(f"Resuming after {record.epoch - 1} epoch(s) and {record.steps} step(s).")
+        self._epochs = range(record.epoch, settings.epochs + 1)
+        self._loader = training_loader(
+            *(dataset, settings.batch_size, config.data.workers, device, skipped),
+            epochs=self._epochs,
+            seed=settings.seed,
+            balance=settings.balance,
+            accumulate=settings.accumulate,
+            rank=rank(),
+            processes=processes(),
+            steps_done=record.steps,
         )
-        say(summary if val is None else f"{summary}; val {describe_scores(val)}")
-    return metrics
+        is_prepared = dataset.paths[0].suffix == PREPARED_SUFFIX
+        self._wait = WaitMeter(device, FEED_FASTER if is_prepared else PREPARE)
+
+    def run(self) -> None:
+        with deferred_signals() as check_stop, explaining_deaths():
+            steps = _in_lockstep(self._loader, self._settings.accumulate, check_stop)
+            try:
+                for epoch in self._epochs:
+                    self._run_epoch(epoch, steps, check_stop)
+                everyone(check_stop)
+            except Stopped as stop:
+                self._record.mean_loss(self._step)
+                self._record.save_checkpoint(self._step)
+                say(f"Saved a checkpoint. To go on, add: --resume --out {self._record.out}")
+                raise stop.as_exit() from None
+
+    def _run_epoch(
+        self, epoch: int, steps: Iterator[list[Batch]], check_stop: Callable[[], None]
+    ) -> None:
+        record, settings, wait = self._record, self._settings, self._wait
+        title = f"epoch {epoch}/{settings.epochs}"
+        with ProgressBar(title, self._clips, record.clips) as bar:
+            self._train_on(wait.watch(islice(steps, self._steps - record.steps)), bar)
+        if not record.clips:
+            raise TSMError(
+                "none of an epoch's videos could be read; `tsm inspect` lists the causes"
+            )
+        loss, speed = record.mean_loss(self._step), bar.clips_per_second * processes()
+        val = self._validate(check_stop)
+        self._skipped.merge(everyone(lambda: self._skipped))
+        record.metrics["skipped"] = len(self._skipped)
+        results = {"loss": loss, "lr": self._step.lr, "clips_per_second": speed}
+        is_due = epoch == settings.epochs or record.checkpoint_age >= settings.checkpoint_seconds
+        record.end_epoch(self._step, {**results, "data_wait": wait.share, "val": val}, is_due)
+        line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {wait.share:.0%} waiting for data"
+        say(line if val is None else f"{line}; val {describe_scores(val)}")
+
+    def _train_on(self, steps: Iterable[list[Batch]], bar: ProgressBar) -> None:
+        record = self._record
+        for batches in steps:
+            for part, batch in enumerate(batches, 1):
+                loss = self._step(*self._transform(batch), part, len(batches))
+                record.loss_sum += loss * len(batch)
+                record.clips += len(batch)
+                bar.advance(len(batch), record.loss_sum)
+            record.steps += 1
+
+    def _validate(self, check_stop: Callable[[], None]) -> Scores | None:
+        if self._validation is None:
+            return None
+        share_buffers(self._step.result)
+        engine = Engine(self._step.result, self._settings.precision)
+        return self._validation.predict(engine, check_stop=check_stop).scores()
 
 
-def _train_on(
-    batches: Iterable[Batch | None], transform: BatchTransform, step: TrainingStep, bar: ProgressBar
-) -> float:
-    """Returns the mean loss."""
-    loss_sum = torch.zeros((), device=transform.device)
-    for batch in filter(None, batches):
-        loss_sum += step(*transform(batch)) * len(batch)
-        bar.advance(len(batch), loss_sum)
-    if not bar.clips:
-        raise TSMError("none of an epoch's videos could be read; `tsm inspect` lists the causes")
-    return loss_sum.item() / bar.clips
+def fitted_settings(settings: TrainConfig, videos: int, processes: int) -> TrainConfig:
+    """A step shrinks to fit a small dataset, and the rate follows its real size."""
+    if videos < processes:
+        raise TSMError(f"{videos} training videos are too few for {processes} processes")
+    batch_size = min(settings.batch_size, videos // processes)
+    accumulate = min(settings.accumulate, videos // (batch_size * processes))
+    clips = batch_size * accumulate * processes
+    lr = settings.lr * (clips / (settings.reference_batch or clips))
+    return replace(settings, batch_size=batch_size, accumulate=accumulate, lr=lr)
+
+
+def _in_lockstep(
+    loader: Loader, accumulate: int, check_stop: Callable[[], None]
+) -> Iterator[list[Batch]]:
+    """The batches of each step. If one process could read none, all leave the step out."""
+    source = iter(loader)
+    batches: list[Batch] = []
+
+    def fetch() -> bool:
+        check_stop()
+        batches[:] = filter(None, islice(source, accumulate))
+        return bool(batches)
+
+    while True:
+        yield batches if all(everyone(fetch)) else []

@@ -7,17 +7,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
+from tsm.training.distributed import rank
+
 REDRAW_SECONDS = 0.5
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if rank() == 0:
+        print(message, file=sys.stderr, flush=True)
 
 
 class ProgressBar:
     """Counts clips on a terminal, and stays silent in a log."""
 
-    def __init__(self, title: str, total: int) -> None:
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
         console = Console(stderr=True)
         self._bar = Progress(
             TextColumn(title, markup=False),
@@ -26,15 +29,15 @@ class ProgressBar:
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
             console=console,
-            disable=not console.is_terminal,
+            disable=not console.is_terminal or rank() > 0,
             transient=True,
             redirect_stdout=False,
             # A drawing thread could hold a lock at the moment that the workers are forked.
             auto_refresh=False,
         )
-        self._task = self._bar.add_task("", total=total)
+        self._task = self._bar.add_task("", total=total, completed=done)
         self._started = self._drawn = perf_counter()
-        self.clips = 0
+        self.clips = self._done_before = done
 
     def __enter__(self) -> "ProgressBar":
         if not self._bar.disable:
@@ -47,7 +50,7 @@ class ProgressBar:
 
     @property
     def clips_per_second(self) -> float:
-        return self.clips / (perf_counter() - self._started)
+        return (self.clips - self._done_before) / (perf_counter() - self._started)
 
     def advance(self, clips: int, loss_sum: Tensor | None = None) -> None:
         """Reads `loss_sum` only to redraw, because that waits for the GPU."""

@@ -9,10 +9,15 @@ from typing import Any
 
 from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import MODEL_FILE
-from tsm.config import Config
+from tsm.config import Config, load_config
+from tsm.data.atomic import PARTIAL_FILES
 from tsm.data.catalog import Splits
 from tsm.errors import TSMError
+from tsm.training.checkpoint import fixed_settings, require_same_origin
+from tsm.training.distributed import first_only, rank
 
+CHECKPOINT_FILE = "checkpoint.safetensors"
+CURVES_FILES = "events.out.tfevents.*"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
 SPLIT_FILE = "split.json"
@@ -32,10 +37,27 @@ def require_unused(folder: Path) -> None:
 
 
 @contextmanager
-def new_run(folder: Path, config: Config) -> Iterator[None]:
-    """Claims `folder`, and gives it up again if the run fails before it has a model to show."""
-    require_unused(folder)
+def open_run(folder: Path, config: Config, resume: bool) -> Iterator[None]:
+    """Claims `folder`, and gives it up again if the run fails before it has anything to keep."""
     existed = folder.exists()
+    first_only(lambda: _reopen(folder, config) if resume else _claim(folder, config))
+    try:
+        yield
+    finally:
+        if rank() == 0 and not any((folder / f).exists() for f in (CHECKPOINT_FILE, MODEL_FILE)):
+            for file in _preliminaries(folder):
+                file.unlink()
+            if not existed and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _claim(folder: Path, config: Config) -> None:
+    if (folder / CHECKPOINT_FILE).exists():
+        raise TSMError(
+            f"{folder} exists and is not an empty folder; --resume continues the run in it, "
+            "or choose another with --out"
+        )
+    require_unused(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Exclusive, so that of two runs started together only one gets the folder.
@@ -43,15 +65,39 @@ def new_run(folder: Path, config: Config) -> Iterator[None]:
     except OSError as error:
         message = f"cannot start a run in {folder}: {error.strerror}; choose another with --out"
         raise TSMError(message) from None
-    try:
-        write_atomically(folder / CONFIG_FILE, config.to_yaml().encode())
-        yield
-    finally:
-        if not (folder / MODEL_FILE).exists():
-            for name in CONFIG_FILE, METRICS_FILE, SPLIT_FILE:
-                (folder / name).unlink(missing_ok=True)
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
+    write_atomically(folder / CONFIG_FILE, config.to_yaml().encode())
+
+
+def _reopen(folder: Path, config: Config) -> None:
+    """A run that was killed before its first checkpoint starts afresh."""
+    if (folder / CHECKPOINT_FILE).exists():
+        for file in folder.glob(PARTIAL_FILES):
+            file.unlink()
+        return
+    leftovers, recipe = _preliminaries(folder), folder / CONFIG_FILE
+    if folder.is_dir() and any(folder.iterdir()):
+        if set(folder.iterdir()) - set(leftovers) or not _is_resolved(recipe):
+            raise TSMError(
+                f"{folder} has other files but no checkpoint to resume; choose another --out"
+            )
+        if recipe.stat().st_size:
+            require_same_origin(folder, fixed_settings(load_config(recipe)), fixed_settings(config))
+    for file in leftovers:
+        file.unlink()
+    _claim(folder, config)
+
+
+def _is_resolved(recipe: Path) -> bool:
+    """Whether a run wrote it, or was about to. A user's own recipe must not be replaced."""
+    return recipe.is_file() and (
+        not recipe.stat().st_size or recipe.read_bytes() == load_config(recipe).to_yaml().encode()
+    )
+
+
+def _preliminaries(folder: Path) -> list[Path]:
+    """What a run may have written before its first checkpoint."""
+    patterns = SPLIT_FILE, CURVES_FILES, PARTIAL_FILES, CONFIG_FILE
+    return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:

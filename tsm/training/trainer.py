@@ -1,6 +1,7 @@
 """Takes labelled videos to a run folder."""
 
-from dataclasses import asdict, replace
+from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -9,22 +10,31 @@ import torch
 from torch import nn
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
-from tsm.config import Config, ConfigSource, load_config
+from tsm.config import Config, ConfigSource, EvalConfig, load_config
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
 from tsm.data.catalog import UNSPLIT, Catalog
-from tsm.data.dataset import VideoDataset, typical_duration
+from tsm.data.dataset import recipe_dataset, typical_duration
 from tsm.data.holdout import check_groups_apart, hold_out
 from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
-from tsm.device import choose_device, choose_dtype, place
+from tsm.device import choose_dtype, place
 from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine, infer
-from tsm.models.network import TSM
+from tsm.models.network import FLOW_MEAN, FLOW_STD, TSM
 from tsm.training import run_folder
-from tsm.training.evaluation import evaluation_loader, score
-from tsm.training.loop import fit
+from tsm.training.checkpoint import describe_origin
+from tsm.training.distributed import everyone, first_only, join, processes, rank
+from tsm.training.loop import Loop
 from tsm.training.metrics import describe_scores
+from tsm.training.network import build_network, start_training
 from tsm.training.progress import say
+from tsm.training.record import Record
+from tsm.training.report import REPORT_FILE, write_report
+from tsm.training.scoring import Scorer
+from tsm.training.stopping import explaining_memory
+from tsm.training.tables import write_tables
+
+LESS_MEMORY = "halve --train.batch_size and double --train.accumulate, for steps of the same size"
 
 
 def train(
@@ -33,6 +43,7 @@ def train(
     *,
     config: ConfigSource = None,
     model: nn.Module | None = None,
+    resume: bool = False,
 ) -> Path:
     """Trains a model and returns the run folder.
 
@@ -42,64 +53,91 @@ def train(
         config: A recipe's name, a YAML file, or a nested dict such as {"train": {"epochs": 5}}.
         model: A module of your own from clips [B, T, 3, H, W] to logits [B, classes], the classes
             being in the data's order. It ends up with the weights that were saved.
+        resume: Continue the run in `out` from its checkpoint, or start it if there is none.
     """
     config, data = load_config(config), Path(data)
-    device = choose_device(config.device)
+    if resume and out is None:
+        raise ArgumentError("--resume needs --out, the folder of the run to continue")
+    if model is not None and config.model.start_from:
+        raise ArgumentError("give either model.start_from or a model; tsm.transfer makes one")
+    device = join(config.device)
     name = data.stem if data.is_file() else data.resolve().name
-    out = run_folder.unused_folder(name) if out is None else Path(out)
-    with run_folder.new_run(out, config):
-        catalog, skipped = skip_missing(choose_splits(data, config, out), config)
-        classes = catalog.classes
+    folder = first_only(lambda: run_folder.unused_folder(name)) if out is None else Path(out)
+    with run_folder.open_run(folder, config, resume), explaining_memory(LESS_MEMORY):
+        catalog, skipped = skip_missing(choose_splits(data, config, folder), config)
         torch.manual_seed(config.train.seed)
         if model is None:
-            model = TSM(len(classes), **asdict(config.model))
+            model = build_network(config.model, catalog.classes)
+        if rank():  # for its own dropout and mixing
+            torch.manual_seed(config.train.seed + rank())
         place(model, device)
-        steps = _preprocessing(model, config)
-        _check_output(model, steps, len(classes), device)
-        dataset = VideoDataset(
-            catalog,
-            "train",
-            augment=True,
-            num_segments=steps.num_segments,
-            size=steps.size,
-            crop_scale=config.data.crop_scale,
-            mirror=config.data.mirror,
-            jitter=config.data.jitter,
-            decoder=config.data.decoder,
-            seed=config.train.seed,
-        )
-        info = ModelInfo(
-            # A subclass may compute something else, so it cannot be rebuilt from the file either.
-            architecture=model.architecture if type(model) is TSM else None,
-            classes=classes,
-            preprocessing=steps,
-            clip_seconds=typical_duration(dataset),
-        )
-        loaders = {
-            name: evaluation_loader(
-                catalog, name, info, config.data, device, config.train.batch_size, skipped
-            )
-            for name in catalog.splits.keys() - {"train"}
-        }
-        transform = BatchTransform(device, mean=steps.mean, std=steps.std)
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
+        start_training(model, config.model.freeze)
+        _fit(model, catalog, skipped, config, folder, device)
+    return folder
 
-        _announce(model, catalog, config, device)
-        val_loader = loaders.pop("val", None)
-        metrics = fit(model, info, dataset, val_loader, transform, skipped, config, out)
-        load_model(out, model)
-        say(f"Saved epoch {metrics['saved_epoch']} as {out / MODEL_FILE}")
-        if "test" in loaders:
-            metrics["test"] = score(
-                Engine(model, config.train.precision), loaders["test"], transform
-            )
-            metrics["skipped"] = len(skipped)
-            run_folder.write_metrics(out, metrics)
-            say(f"test {describe_scores(metrics['test'])}")
-        if skipped:
-            say(f"Skipped {len(skipped)} missing or unreadable video(s).")
-    return out
+
+def _fit(
+    model: nn.Module,
+    catalog: Catalog,
+    skipped: Skipped,
+    config: Config,
+    out: Path,
+    device: torch.device,
+) -> None:
+    steps = _preprocessing(model, config)
+    _check_output(model, steps, len(catalog.classes), device)
+    inputs = replace(config.model, num_segments=steps.num_segments, in_channels=len(steps.mean))
+    dataset = recipe_dataset(catalog, "train", replace(config, model=inputs), augment=True)
+    info = ModelInfo(
+        # A subclass may compute something else, so it cannot be rebuilt from the file either.
+        architecture=model.architecture if type(model) is TSM else None,
+        classes=catalog.classes,
+        preprocessing=steps,
+        clip_seconds=typical_duration(dataset),
+    )
+
+    def scorer(split: str, protocol: EvalConfig) -> Scorer | None:
+        if split not in catalog.splits:
+            return None
+        batch_size = config.train.batch_size
+        return Scorer(catalog, split, info, protocol, config.data, device, batch_size, skipped)
+
+    split = "test" if "test" in catalog.splits else "val"
+    final, validation = scorer(split, config.eval), scorer("val", EvalConfig(clips=1))
+    transform = BatchTransform(device, mean=steps.mean, std=steps.std)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+
+    _announce(model, catalog, config, device)
+    origin = describe_origin(config, catalog, processes())
+    with closing(Record(out, info, origin, device)) as record:
+        Loop(model, dataset, validation, transform, skipped, config, record).run()
+    del validation  # and its workers
+    load_model(out, model)
+    say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
+    _conclude(Engine(model, config.train.precision), final, split, skipped, record)
+
+
+def _conclude(
+    engine: Engine, scorer: Scorer | None, split: str, skipped: Skipped, record: Record
+) -> None:
+    """Scores the saved model under the recipe's protocol, and writes the report."""
+    out, metrics = record.out, record.metrics
+    if scorer is None:
+        first_only(lambda: write_report(out, out.name, metrics["epochs"]))
+    else:
+        predictions = scorer.predict(engine, backwards=True)
+        skipped.merge(everyone(lambda: skipped))
+        metrics |= {split: predictions.scores(), "reversed_top1": predictions.backward_top1()}
+        metrics["skipped"] = len(skipped)
+        say(f"{split} {describe_scores(metrics[split])}")
+        title = f"{out.name}: epoch {metrics['saved_epoch']} on the {split} videos"
+        first_only(lambda: run_folder.write_metrics(out, metrics))
+        first_only(lambda: write_tables(out, predictions))
+        first_only(lambda: write_report(out, title, metrics["epochs"], predictions, scorer.frames))
+    if skipped:
+        say(f"Skipped {len(skipped)} missing or unreadable video(s).")
+    say(f"The report is {out / REPORT_FILE}")
 
 
 def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
@@ -115,7 +153,8 @@ def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
     if len(splits) == 1:
         (examples,) = splits.values()
         splits = hold_out(examples, config.data.val_fraction, config.data.group, config.train.seed)
-        run_folder.write_split(out, splits)
+        if rank() == 0 and not (out / run_folder.CHECKPOINT_FILE).exists():
+            run_folder.write_split(out, splits)
     elif config.data.group:
         check_groups_apart(splits, config.data.group)
     return replace(catalog, splits=splits)
@@ -138,20 +177,29 @@ def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
 
 
 def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:
-    ours = model if isinstance(model, TSM) else None
+    segments, channels = config.model.num_segments, config.model.in_channels
+    mean, std = list(IMAGENET_MEAN), list(IMAGENET_STD)
+    if isinstance(model, TSM):
+        segments, mean, std = model.num_segments, list(model.mean), list(model.std)
+    elif channels != 3:
+        mean, std = [FLOW_MEAN] * channels, [FLOW_STD] * channels
     return Preprocessing(
-        num_segments=config.model.num_segments if ours is None else ours.num_segments,
+        num_segments=segments,
         size=config.data.size,
         crop_scale=fmean(config.data.crop_scale),
-        mean=list(IMAGENET_MEAN if ours is None else ours.mean),
-        std=list(IMAGENET_STD if ours is None else ours.std),
+        mean=mean,
+        std=std,
+        sampling=config.data.sampling,
+        average=config.eval.average or "logits",
     )
 
 
 def _check_output(
     model: nn.Module, steps: Preprocessing, num_classes: int, device: torch.device
 ) -> None:
-    clips = torch.zeros(1, steps.num_segments, 3, steps.size, steps.size, device=device)
+    clips = torch.zeros(
+        1, steps.num_segments, len(steps.mean), steps.size, steps.size, device=device
+    )
     if (shape := list(infer(model, clips).shape)) != [1, num_classes]:
         raise ArgumentError(
             f"model turns clips {list(clips.shape)} into {shape}, "
@@ -164,6 +212,8 @@ def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.
     counts = ", ".join(f"{len(examples)} {name}" for name, examples in splits.items())
     dtype = str(choose_dtype(config.train.precision, device)).removeprefix("torch.")
     say(f"{len(catalog.classes)} classes; videos: {counts}; {dtype} on {device}")
+    if processes() > 1:
+        say(f"{processes()} processes train together.")
     if isinstance(model, TSM):
         say(model.describe(device))
     if "val" not in splits:

@@ -1,0 +1,152 @@
+import json
+import multiprocessing
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tsm
+from tests.toys import ColourModel, toy_config, write_colours
+from tests.training.runs import STATEFUL, train, train_until
+from tsm.training.checkpoint import read_checkpoint
+
+CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("unbroken"), **STATEFUL)
+
+
+def losses(run):
+    return [epoch["loss"] for epoch in json.loads((run / "metrics.json").read_text())["epochs"]]
+
+
+def contents(run):
+    return {path.name: path.read_bytes() for path in run.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("mishap", "number", "status", "place"),
+    [
+        ("sigterm", 9, 143, (1, 2)),
+        ("ctrl_c", 1, 130, (0, 1)),
+        ("sigterm", 12, 143, (1, 3)),  # and noticed in validation
+        ("kill", 3, -signal.SIGKILL, None),
+        ("kill", 15, -signal.SIGKILL, (2, 0)),
+        ("kill_at_rename", 1, -signal.SIGKILL, None),
+        ("kill_at_rename", 3, -signal.SIGKILL, None),
+        ("kill_at_rename", 4, -signal.SIGKILL, (1, 0)),
+        ("kill_at_rename", 6, -signal.SIGKILL, (1, 0)),
+        ("full_disk", 8, 3, (1, 0)),
+    ],
+)
+def test_a_broken_run_ends_as_an_unbroken_one(
+    data, unbroken, tmp_path, mishap, number, status, place
+):
+    context, run = multiprocessing.get_context("forkserver"), tmp_path / "run"
+    context.set_forkserver_preload(["tsm.training", "torch._dynamo"])
+    process = context.Process(target=train_until, args=(data, run, mishap, number))
+    process.start()
+    process.join()
+    assert process.exitcode == status
+    state = read_checkpoint(run / CHECKPOINT) if (run / CHECKPOINT).exists() else None
+    assert (state and (len(state["metrics"]["epochs"]), state["steps"])) == place
+
+    train(shutil.copytree(data, tmp_path / "moved"), run, resume=True, **STATEFUL)
+    assert (run / MODEL).read_bytes() == (unbroken / MODEL).read_bytes()
+    assert losses(run) == losses(unbroken)
+    assert not list(run.glob("*.partial"))
+
+
+def test_resuming_a_finished_run_changes_no_weights(data, unbroken, tmp_path):
+    run = train(data, shutil.copytree(unbroken, tmp_path / "run"), resume=True, **STATEFUL)
+    assert (run / MODEL).read_bytes() == (unbroken / MODEL).read_bytes()
+
+
+def test_other_settings_and_other_data_are_named(data, unbroken, tmp_path):
+    before = contents(unbroken)
+    with pytest.raises(tsm.TSMError, match=r"train\.epochs was 3 and is now 4"):
+        train(data, unbroken, resume=True, **STATEFUL | {"train__epochs": 4})
+    (shutil.copytree(data, tmp_path / "data") / "red/s0.mp4").unlink()
+    with pytest.raises(tsm.TSMError, match=r"train split was 12 videos.*now 11 videos"):
+        train(tmp_path / "data", unbroken, resume=True, **STATEFUL)
+    assert contents(unbroken) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [(MODEL, "no checkpoint"), (CHECKPOINT, "is damaged"), ("config.yaml", "no checkpoint")],
+)
+def test_resuming_spares_files_that_are_not_its_own(data, tmp_path, name, message):
+    (tmp_path / name).write_text("device: cpu")
+    with pytest.raises(tsm.TSMError, match=message):
+        train(data, tmp_path, resume=True)
+    assert contents(tmp_path) == {name: b"device: cpu"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("nan", r"loss became nan in epoch 2.*--train\.lr"), ("memory", r"--train\.accumulate")],
+)
+def test_a_failure_gives_advice_and_keeps_good_weights(data, tmp_path, fault, message):
+    model, good = ColourModel(), {}
+
+    def fail():
+        good.update({name: (tmp_path / name).read_bytes() for name in (CHECKPOINT, MODEL)})
+        if fault == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        model.linear.weight.data.fill_(torch.nan)
+
+    with pytest.raises(tsm.TSMError, match=message):
+        train(data, tmp_path, lambda: model, at_batch=(8, fail), **STATEFUL)
+    assert len(good) == 2 and contents(tmp_path).items() >= good.items()
+
+
+def test_tensorboard_has_the_curves(unbroken):
+    events = EventAccumulator(str(unbroken)).Reload()
+    assert [point.value for point in events.Scalars("train/loss")] == pytest.approx(
+        losses(unbroken)
+    )
+    assert [point.step for point in events.Scalars("val/top1")] == [1, 2, 3]
+
+
+def test_checkpoint_version_1(data, tmp_path):
+    shutil.copy(
+        Path(__file__).parents[1] / "fixtures/checkpoint_v1.safetensors", tmp_path / CHECKPOINT
+    )
+    (stored,) = read_checkpoint(tmp_path / CHECKPOINT)["metrics"]["epochs"]
+    train(data, tmp_path, resume=True, **STATEFUL)
+    assert len(losses(tmp_path)) == 3 and losses(tmp_path)[0] == stored["loss"]
+
+
+@pytest.mark.gpu
+def test_a_run_resumes_on_cuda_with_its_moments(data, tmp_path):
+    def run(stop_at=0, resume=False):
+        torch.manual_seed(0)
+        model, calls = tsm.TSM(3, "resnet18", 2), []
+
+        def count(module, _):
+            calls.extend([1] * module.training)
+            if module.training and len(calls) == stop_at:
+                signal.raise_signal(signal.SIGINT)
+
+        model.register_forward_pre_hook(count)
+        settings = {"train__epochs": 3, "train__batch_size": 4, "train__lr": 1e-3, "data__size": 64}
+        config = toy_config(device="cuda", train__ema=0.9, train__mixup=0.2, **settings)
+        tsm.train(data, tmp_path / "run", config=config, model=model, resume=resume)
+        return len(calls)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(stop_at=4)
+    assert run(resume=True) == 5
+    moments = read_checkpoint(tmp_path / "run" / CHECKPOINT)["training"]["optimizer"]["state"]
+    assert {float(state["step"]) for _, state in moments} == {9}

@@ -1,0 +1,118 @@
+"""What a model, or an ensemble, made of the videos of a split."""
+
+import math
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tsm.data.catalog import Example
+from tsm.data.video import has_video_suffix
+from tsm.errors import TSMError
+from tsm.training.metrics import Scores, summarize, true_class_ranks
+
+
+class ClassScores(NamedTuple):
+    name: str
+    videos: int
+    precision: float | None
+    """None for a class that was never predicted."""
+    recall: float | None
+    """None for a class without videos."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    classes: list[str]
+    examples: list[Example]
+    rows: list[int]
+    """The examples that could be read. The logits have a row for each."""
+    logits: Tensor
+    backward_logits: Tensor | None = None
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.examples[0].label is not None
+
+    @cached_property
+    def labels(self) -> Tensor:
+        numbers: dict[str | None, int] = {name: n for n, name in enumerate(self.classes)}
+        return torch.tensor([numbers[self.examples[row].label] for row in self.rows])
+
+    @cached_property
+    def guesses(self) -> Tensor:
+        """The likeliest classes. As in the scores, a tie goes against the true one."""
+        leaders = (self.logits == self.logits.amax(1, keepdim=True)).float()
+        if self.is_labelled:
+            leaders[torch.arange(len(self.rows)), self.labels] /= 2
+        return leaders.argmax(1)
+
+    @cached_property
+    def confidences(self) -> Tensor:
+        return self.logits.softmax(1).amax(1)
+
+    @cached_property
+    def confusion(self) -> Tensor:
+        """Counts, with a row for each true class and a column for each predicted one."""
+        side = len(self.classes)
+        return (self.labels * side + self.guesses).bincount(minlength=side**2).view(side, side)
+
+    def scores(self) -> Scores:
+        ranks = true_class_ranks(self.logits, self.labels)
+        return summarize(ranks, self.labels, len(self.examples) - len(self.rows))
+
+    def backward_top1(self) -> float | None:
+        if self.backward_logits is None:
+            return None
+        return replace(self, logits=self.backward_logits).scores()["top1"]
+
+    def per_class(self) -> list[ClassScores]:
+        counts = self.confusion.diag(), self.confusion.sum(1), self.confusion.sum(0)
+        return [
+            ClassScores(name, true, hits / said if said else None, hits / true if true else None)
+            for name, hits, true, said in zip(
+                self.classes, *map(Tensor.tolist, counts), strict=True
+            )
+        ]
+
+
+def combine(members: Sequence[Predictions], weights: Sequence[float]) -> Predictions:
+    """The weighted mean of the probabilities, for the videos that every member could read."""
+    first = members[0]
+    if len(members) == 1:
+        return first
+    keys = list(map(_key, first.examples))
+    for member in members[1:]:
+        if odd := set(member.classes) ^ set(first.classes):
+            raise TSMError(f"only some models of the ensemble have the class {min(odd)!r}")
+        if unmatched := set(map(_key, member.examples)) ^ set(keys):
+            name = min(key[0] for key in unmatched)
+            raise TSMError(f"the ensemble's data must list the same videos, but differ in {name}")
+    places = [{_key(m.examples[row]): at for at, row in enumerate(m.rows)} for m in members]
+    rows = [row for row in first.rows if all(keys[row] in place for place in places)]
+    if not rows:
+        raise TSMError("no video could be read for every model of the ensemble")
+
+    def mean(outputs: list[Tensor]) -> Tensor:
+        terms = []
+        for member, logits, place, weight in zip(members, outputs, places, weights, strict=True):
+            columns = [member.classes.index(name) for name in first.classes]
+            aligned = logits[[place[keys[row]] for row in rows]][:, columns]
+            terms.append(aligned.log_softmax(1) + math.log(weight))
+        return torch.stack(terms).logsumexp(0)
+
+    backward = [m.backward_logits for m in members if m.backward_logits is not None]
+    logits = mean([member.logits for member in members])
+    return Predictions(
+        first.classes, first.examples, rows, logits, mean(backward) if backward else None
+    )
+
+
+def _key(example: Example) -> Example:
+    """A video file and its folder of flow differ in the suffix."""
+    name = example.name
+    return example._replace(name=posixpath.splitext(name)[0] if has_video_suffix(name) else name)

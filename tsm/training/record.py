@@ -1,0 +1,137 @@
+"""How far a run has come, and the files that keep it."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from tsm.checkpoints.atomic import write_atomically
+from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
+from tsm.errors import TSMError
+from tsm.training.checkpoint import read_checkpoint, require_same_origin, write_checkpoint
+from tsm.training.distributed import everyone, first_only, rank
+from tsm.training.run_folder import CHECKPOINT_FILE, write_metrics
+from tsm.training.step import TrainingStep
+
+
+class Record:
+    """Every process keeps one and calls the same methods; the first alone writes."""
+
+    def __init__(
+        self, out: Path, info: ModelInfo, origin: dict[str, Any], device: torch.device
+    ) -> None:
+        self.out, self.info, self._origin, self._device = out, info, origin, device
+        self.metrics: dict[str, Any] = {"epochs": []}
+        self.steps = self.clips = 0
+        self.loss_sum = torch.zeros((), device=device)
+        """Like the steps and the clips, of this process in the current epoch."""
+        self._best_accuracy, self._best_file = 0.0, b""
+        self._saved_at = -math.inf
+
+    @property
+    def epoch(self) -> int:
+        return len(self.metrics["epochs"]) + 1
+
+    @property
+    def checkpoint_age(self) -> float:
+        return first_only(lambda: monotonic() - self._saved_at)
+
+    def mean_loss(self, step: TrainingStep) -> float:
+        """Of the epoch so far. It raises unless the weights are fit to be saved."""
+        shares = everyone(lambda: (self.loss_sum.item(), self.clips, step.weights_are_finite()))
+        sums, clips, finite = zip(*shares, strict=True)
+        loss = sum(sums) / max(sum(clips), 1)
+        if not (math.isfinite(loss) and all(finite)):
+            fault = "weights stopped being finite" if math.isfinite(loss) else f"loss became {loss}"
+            raise TSMError(
+                f"the {fault} in epoch {self.epoch}; lower --train.lr or set --train.clip_norm"
+            )
+        return loss
+
+    def end_epoch(self, step: TrainingStep, results: dict[str, Any], checkpoint: bool) -> None:
+        """The checkpoint goes first, and holds all that the other files are written from."""
+        accuracy = results["val"]["mean_class_accuracy"] if results["val"] else 0.0
+        if is_best := accuracy >= self._best_accuracy:
+            self._best_accuracy, self.metrics["saved_epoch"] = accuracy, self.epoch
+            self._best_file = encode_model(step.result, self.info) if rank() == 0 else b""
+        first_only(lambda: self._draw_curves(results))
+        self.metrics["epochs"].append({"epoch": self.epoch, **results})
+        self.steps = self.clips = 0
+        self.loss_sum.zero_()
+        if checkpoint:
+            self.save_checkpoint(step)
+        first_only(lambda: self._publish(is_best))
+
+    def save_checkpoint(self, step: TrainingStep) -> None:
+        state = {
+            "origin": self._origin,
+            "metrics": self.metrics,
+            "steps": self.steps,
+            "best_accuracy": self._best_accuracy,
+            "best_file": _as_tensor(self._best_file),
+            "training": step.state_dict(),
+            "processes": everyone(self._own_state),
+        }
+        first_only(lambda: write_checkpoint(self.out / CHECKPOINT_FILE, state))
+        self._saved_at = monotonic()
+
+    def resume(self, step: TrainingStep) -> None:
+        state = read_checkpoint(path := self.out / CHECKPOINT_FILE)
+        try:
+            require_same_origin(self.out, state["origin"], self._origin)
+            step.load_state_dict(state["training"])
+            self.metrics, self.steps = state["metrics"], state["steps"]
+            self._best_accuracy = state["best_accuracy"]
+            self._best_file = state["best_file"].numpy().tobytes()
+            own = state["processes"][rank()]
+            self.clips = own["clips"]
+            self.loss_sum.fill_(own["loss_sum"])
+            torch.set_rng_state(own["cpu_generator"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            reason = " ".join(str(error).split())[:400]
+            raise TSMError(f"{path} does not fit this model: {reason}") from None
+        if self._device.type == "cuda" and own["cuda_generator"] is not None:
+            torch.cuda.set_rng_state(own["cuda_generator"], self._device)
+        if self.metrics["epochs"]:
+            first_only(lambda: self._publish(model=True))
+
+    def close(self) -> None:
+        if "_curves" in vars(self):
+            self._curves.close()
+
+    def _own_state(self) -> dict[str, Any]:
+        on_cuda = self._device.type == "cuda"
+        return {
+            "clips": self.clips,
+            "loss_sum": self.loss_sum.item(),
+            "cpu_generator": torch.get_rng_state(),
+            "cuda_generator": torch.cuda.get_rng_state(self._device) if on_cuda else None,
+        }
+
+    def _publish(self, model: bool) -> None:
+        if model:
+            write_atomically(self.out / MODEL_FILE, self._best_file)
+        write_metrics(self.out, self.metrics)
+
+    @cached_property
+    def _curves(self) -> SummaryWriter:
+        # The purge hides what an earlier attempt logged after its last checkpoint.
+        return SummaryWriter(str(self.out.absolute()), purge_step=self.epoch)
+
+    def _draw_curves(self, results: dict[str, Any]) -> None:
+        for name in "loss", "lr", "clips_per_second", "data_wait":
+            self._curves.add_scalar(f"train/{name}", results[name], self.epoch)
+        for name in ("top1", "top5", "mean_class_accuracy") if results["val"] else ():
+            self._curves.add_scalar(f"val/{name}", results["val"][name], self.epoch)
+        self._curves.flush()
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    if not content:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

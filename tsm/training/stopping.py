@@ -1,0 +1,49 @@
+"""Turns signals and lack of memory into orderly ends."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from tsm.errors import TSMError
+
+
+class Stopped(Exception):
+    """Its argument is the signal's number."""
+
+    def as_exit(self) -> BaseException:
+        (number,) = self.args
+        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Callable[[], None]]:
+    """Yields a check that raises `Stopped` after SIGTERM or Ctrl-C. A second Ctrl-C aborts."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    def check() -> None:
+        if received:
+            raise Stopped(received[0])
+
+    with ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                handlers.callback(signal.signal, number, signal.signal(number, note))
+        yield check
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+            raise
+        raise TSMError(f"the device ran out of memory; {remedy}") from None
