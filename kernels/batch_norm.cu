@@ -4,10 +4,11 @@
 // Layout: NHWC, that is [row][pack] with a row for each pixel of each frame. The ReLU's mask has a
 // byte for each pack, as [tile][row][lane].
 //
-// Threads: the packs of a row are cut into tiles of `lanes`. A thread keeps to one pack, so that its
-// channels' coefficients stay in registers; a team of `lanes` threads takes a row, and a block's
-// teams take neighbouring rows. There are just enough blocks to fill the GPU, and they sweep the rows
-// together. The sums sweep backwards, so that each pass starts on what the last one left in L2.
+// Threads: the packs of a row are cut into tiles of `lanes`. A thread keeps to one pack, so that
+// its channels' coefficients stay in registers; a team of `lanes` threads takes a row, and a
+// block's teams take neighbouring rows. There are just enough blocks to fill the GPU, and they
+// sweep the rows together. The sums sweep backwards, so that each pass starts on what the last one
+// left in L2.
 
 constexpr int BLOCK = 512;
 
@@ -101,7 +102,8 @@ __device__ inline void sum_channels(const Thread& me, Pack<double, N> first, Pac
         __syncthreads();
         // The count wraps to zero, ready for the next launch.
         const unsigned last = me.bands - 1;
-        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals + me.tile, last) == last)) return;
+        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals + me.tile, last) == last))
+            return;
         __threadfence();
         first = second = {};
         for (Index band = me.team; band < me.bands; band += me.teams) {
@@ -196,7 +198,8 @@ __global__ void __launch_bounds__(BLOCK, 1)
         for (int e = 0; e < N; ++e) {
             y.at[e] = (y.at[e] - mean[e]) * scale[e] + bias[e];
             if constexpr (SKIP == IDENTITY) y.at[e] += added.at[e];
-            if constexpr (SKIP == NORMALISED) y.at[e] += (added.at[e] - skip_mean[e]) * skip_scale[e];
+            if constexpr (SKIP == NORMALISED)
+                y.at[e] += (added.at[e] - skip_mean[e]) * skip_scale[e];
             if (y.at[e] <= 0) y.at[e] = 0;
             else passed |= 1 << e;
         }
@@ -309,8 +312,9 @@ __global__ void __launch_bounds__(BLOCK, 1)
     });
 }
 
-// The same through the stem's max-pool, whose windows chose the `taps`. The rows are the pool's. Each
-// stands for two by two pixels of x, which lie in its window and the next ones down and across.
+// The same through the stem's max-pool, whose windows chose the `taps`. The rows are the pool's.
+// Each stands for two by two pixels of x, which lie in its window and the next ones down and
+// across.
 template <typename T, int N>
 __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_pooled_grad(const Pack<T, N>* __restrict__ x, const Pack<T, N>* __restrict__ grad,
@@ -325,7 +329,8 @@ __global__ void __launch_bounds__(BLOCK, 1)
     me.sweep<1, false>([](Index) { return 0; }, [&](Index row, int) {
         const auto [line, column] = split(row, across.windows);
         const auto [frame, top] = split(line, down.windows);
-        const Index corner = (frame * down.pixels.value + 2 * top) * across.pixels.value + 2 * column;
+        const Index corner =
+            (frame * down.pixels.value + 2 * top) * across.pixels.value + 2 * column;
         Pack<T, N> pixels[4], grads[4];
         Pack<unsigned char, N> chosen[4];
         Index at[4];
@@ -336,7 +341,8 @@ __global__ void __launch_bounds__(BLOCK, 1)
             at[k] = me.at(corner + k / 2 * across.pixels.value + k % 2);
             pixels[k] = load_or_zeros(x, at[k], exists[k]);
             const Index window = me.at(row + k / 2 * across.windows.value + k % 2);
-            const bool inside = top + k / 2 < down.windows.value && column + k % 2 < across.windows.value;
+            const bool inside =
+                top + k / 2 < down.windows.value && column + k % 2 < across.windows.value;
             grads[k] = load_or_zeros(grad, window, inside);
             chosen[k] = load_or_zeros(taps, window, inside);
         }

@@ -33,7 +33,8 @@ __global__ void col2im_direct(const Pack<T, N>* __restrict__ cols, Pack<T, N>* _
         const Index first = (image * down.windows.value + window_row) * across.windows.value;
 #pragma unroll 1
         for (Index window = left; window <= right; ++window) {
-            const auto [tap, columns_off] = split(column - across.pixel(window, 0), across.dilation);
+            const auto [tap, columns_off] =
+                split(column - across.pixel(window, 0), across.dilation);
             if (columns_off) continue;
             const Index patch = (first + window) * channels.value + channel;
             accumulate(sum, cols[(patch * down.taps.value + tap_row) * across.taps.value + tap]);
@@ -49,10 +50,10 @@ struct Tile {
 };
 
 // Threads: one for each channel and column of a tile of the image. The block walks down the rows of
-// windows over its tile, fetching the next into shared memory while it sums the last. A thread holds
-// the sums of the ROWS pixels under the current window, and writes each as the window leaves it.
-// Windows are not dilated, and at most ROWS high; with SQUARE they are exactly ROWS by ROWS, which
-// halves the instructions.
+// windows over its tile, fetching the next into shared memory while it sums the last. A thread
+// holds the sums of the ROWS pixels under the current window, and writes each as the window leaves
+// it. Windows are not dilated, and at most ROWS high; with SQUARE they are exactly ROWS by ROWS,
+// which halves the instructions.
 template <typename T, int N, int ROWS, bool SQUARE>
 __global__ void __launch_bounds__(512)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(512)
     const int taps = tap_rows * tap_columns;
     const Index window_length = channels * taps;
     const Index left_window = first_window(across, left);
-    const int windows = max(last_window(across, left + own_columns - 1) - left_window + 1, Index(0));
+    const int windows =
+        max(last_window(across, left + own_columns - 1) - left_window + 1, Index(0));
     const Index first = left_window * window_length + first_channel * taps;
     const int lead = first & (N - 1);
     const bool joined = own_channels == channels;

@@ -1,6 +1,6 @@
 // Placed before every kernel file. The runtime defines Index: int, or for large tensors long long,
-// whose arithmetic would hold most kernels below the speed of memory. The host always passes 64 bits,
-// of which an int reads the low half, so the fields of a struct from the host are alignas(8).
+// whose arithmetic would hold most kernels below the speed of memory. The host always passes 64
+// bits, of which an int reads the low half, so the fields of a struct from the host are alignas(8).
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>

@@ -1,5 +1,5 @@
-// Layout: x is [row][pack], the projection is [row][slot][pack] and the padding is [row][pack], with
-// the `before` rows that precede a sequence first. Slot j of row r shows row r + start + j.
+// Layout: x is [row][pack], the projection is [row][slot][pack] and the padding is [row][pack],
+// with the `before` rows that precede a sequence first. Slot j of row r shows row r + start + j.
 //
 // Threads: one for each pack of x, which finds its own sequence, so the work does not depend on how
 // the rows are divided. Offsets on the GPU are unchecked, and are clamped wherever they are read.

@@ -1,9 +1,9 @@
 // Layout: x and out are [row][pack], y is [row][tap].
 //
 // Threads: a team of `lanes` neighbours in a warp owns one segment of a row, and each thread owns K
-// packs of it, `lanes` apart, so that accesses coalesce. Short rows get small teams. A thread slides
-// a window of two packs along the row, round its end, and applies the N taps that the window covers.
-// TAPS, unless it is 0, is their number, and lets the compiler unroll the slide.
+// packs of it, `lanes` apart, so that accesses coalesce. Short rows get small teams. A thread
+// slides a window of two packs along the row, round its end, and applies the N taps that the window
+// covers. TAPS, unless it is 0, is their number, and lets the compiler unroll the slide.
 //
 // With BACKWARD, x is the output's gradient and the taps are reversed, which gives the input's
 // gradient. The same window times forward_x gives the taps' gradient, so both take one pass. Each
@@ -42,7 +42,9 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
 
     // Taps beyond the ends are skipped, since a zero weight would turn an infinity into NaN.
     auto slide = [&](Index offset, bool at_an_end) {
-        auto exists = [&](int t) { return !at_an_end || (-half <= offset + t && offset + t <= half); };
+        auto exists = [&](int t) {
+            return !at_an_end || (-half <= offset + t && offset + t <= half);
+        };
         Sum<T> weights[N], shares[N] = {};
 #pragma unroll
         for (int t = 0; t < N; ++t) {
@@ -79,15 +81,18 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
         for (int t = 0; t < N; ++t) {
             if (BACKWARD && has_row && lane == 0 && exists(t)) {
                 const Index at = team * taps + half - offset - t;
-                if (all_shares) all_shares[at] = shares[t];
-                else grad_y[at] = T(shares[t]);
+                if (all_shares)
+                    all_shares[at] = shares[t];
+                else
+                    grad_y[at] = T(shares[t]);
             }
         }
     };
     if (reach > 0) slide(-reach * N, true);
     const Index last = half / N * N;
 #pragma unroll 2
-    for (Index offset = min(N - reach * N, Index(0)); offset < last; offset += N) slide(offset, false);
+    for (Index offset = min(N - reach * N, Index(0)); offset < last; offset += N)
+        slide(offset, false);
     slide(last, true);
 
 #pragma unroll

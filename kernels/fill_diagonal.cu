@@ -39,7 +39,8 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
         const Index target = (outer * middles.value + middle) * inners * steps + step;
 #pragma unroll 1
         for (int e = max(-inner, Index(0)), end = min(inners - inner, Index(N)); e < end; ++e) {
-            const Word incoming = y ? y[source + (inner + e) * strides.inner] : bit_cast<Word>(value);
+            const Word incoming =
+                y ? y[source + (inner + e) * strides.inner] : bit_cast<Word>(value);
             if (replaced) replaced[target + (inner + e) * steps] = x[i].at[e];
 #pragma unroll
             for (int k = 0; k < N; ++k) {  // a variable index would move the pack out of registers

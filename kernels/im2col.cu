@@ -1,5 +1,6 @@
-// Layout: the columns are [image][window row][window column][channel][tap row][tap column]. An image
-// is [plane][row][column][depth]: NCHW has C planes of depth 1, and NHWC one plane of depth C.
+// Layout: the columns are [image][window row][window column][channel][tap row][tap column]. An
+// image is [plane][row][column][depth]: NCHW has C planes of depth 1, and NHWC one plane of depth
+// C.
 
 // Threads: one for each pack of the columns. This handles any windows, but is fast only if whole
 // packs lie side by side in the image too. Widths in `across` then count packs.
@@ -68,7 +69,8 @@ __global__ void im2col_tiled(const Pack<Word, IN>* __restrict__ x, Word* __restr
     __syncthreads();
 
     const Index taps = tile.taps.value;
-    const unsigned channels = own_planes * depth, run = channels * taps;  // of a window, in the tile
+    const unsigned channels = own_planes * depth,
+                   run = channels * taps;  // of a window, in the tile
     const Index window_length = planes * depth * taps;
     const Index line_length = across.windows.value * window_length;
     const int channel_step = depth == 1 ? plane_pitch : 1;

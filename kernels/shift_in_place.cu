@@ -6,8 +6,9 @@
 
 template <int FRAMES>
 __global__ void shift_in_place(Pack<unsigned, 4>* x, Pack<unsigned, 4>* edges, Index count,
-                               Divisor moving_packs, Divisor pixels, Index packs, Index num_segments,
-                               Index first_end, Index first_step, Index second_step, Index undo) {
+                               Divisor moving_packs, Divisor pixels, Index packs,
+                               Index num_segments, Index first_end, Index first_step,
+                               Index second_step, Index undo) {
     const Index i = thread_index();
     if (i >= count) return;
     const auto [place, pack] = split(i, moving_packs);

@@ -1,8 +1,8 @@
 // The two ends of a ResNet's stem.
 
-// Layout: the cells are [frame][line / 2][cell][line % 2][32], where lines count from the top of the
-// padding. Each 32 are the pixels of that line under the cell's `pixels` neighbouring outputs of the
-// 7x7 convolution, as [column][colour], and then zeros. The frames have any strides.
+// Layout: the cells are [frame][line / 2][cell][line % 2][32], where lines count from the top of
+// the padding. Each 32 are the pixels of that line under the cell's `pixels` neighbouring outputs
+// of the 7x7 convolution, as [column][colour], and then zeros. The frames have any strides.
 //
 // Threads: one for each pack of the cells.
 template <typename From, typename T, int N>
@@ -39,9 +39,10 @@ __device__ inline float max_or_nan(float a, float b) {
 
 // Layout: NHWC. The windows are 3x3.
 //
-// Threads: one for each pack of the result. With BEFORE_NORM it finds the value that will be largest
-// once it is scaled by the channel's weight, so that only a quarter of the pixels need normalising,
-// and notes the value's tap. As in PyTorch, the first of equals wins, and a NaN beats any number.
+// Threads: one for each pack of the result. With BEFORE_NORM it finds the value that will be
+// largest once it is scaled by the channel's weight, so that only a quarter of the pixels need
+// normalising, and notes the value's tap. As in PyTorch, the first of equals wins, and a NaN beats
+// any number.
 template <typename T, int N, bool BEFORE_NORM>
 __global__ void stem_max_pool(const Pack<T, N>* __restrict__ x, Pack<T, N>* __restrict__ out,
                               Pack<unsigned char, N>* __restrict__ taps,

@@ -7,7 +7,8 @@
 struct Box {
     float brightness, contrast, saturation;
     int mirror;
-    // The offset leads from the buffer's start to the box's first pixel. It and the pitches count bytes.
+    // The offset leads from the buffer's start to the box's first pixel. It and the pitches count
+    // bytes.
     alignas(8) Index offset, frame_pitch, row_pitch, height, width, label;
 };
 
