@@ -83,7 +83,7 @@ def test_the_rate_drops_after_the_given_epochs(data, tmp_path):
     settings = {"train__lr_drops": [1, 3], "train__warmup": 0, "train__batch_size": 2}
     run = train(data, tmp_path, lambda: ColourModel(2), train__epochs=4, **settings)
     rates = [epoch["lr"] for epoch in json.loads((run / "metrics.json").read_text())["epochs"]]
-    assert rates == pytest.approx([0.02, 0.02, 0.002, 0.002])
+    assert rates == pytest.approx([0.2, 0.02, 0.02, 0.002])
 
 
 def test_clipping_bounds_a_step_and_the_average_lags_behind():

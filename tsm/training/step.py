@@ -69,8 +69,8 @@ class TrainingStep:
 
     @property
     def lr(self) -> float:
-        """Of the next update, without any group's multiplier."""
-        return self._config.lr * self.schedule.lr_lambdas[0](self.schedule.last_epoch)
+        """Of the last update, without any group's multiplier."""
+        return self._config.lr * self.schedule.lr_lambdas[0](self.schedule.last_epoch - 1)
 
     def weights_are_finite(self) -> bool:
         tensors = (*self._model.parameters(), *self._model.buffers())
