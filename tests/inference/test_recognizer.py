@@ -30,7 +30,7 @@ def test_files_frames_and_datasets_take_one_path(recognizer, tmp_path, device):
     dataset = VideoDataset(write_colours(tmp_path, 4, ["red"]), num_segments=2, size=16)
     for index, path in enumerate(dataset.paths):
         clips, _ = BatchTransform(device)(collate([dataset[index]]))
-        expected = [("red", recognizer.model(clips).softmax(1).max().item())]
+        expected = [("red", recognizer.model(clips).cpu().softmax(1).max().item())]
         with open_video(path) as video:
             frames = video.read(range(len(video)))
         rgb_view_of_bgr = frames.flip(-1).numpy()[..., ::-1]

@@ -10,6 +10,7 @@ import tsm
 from tests.models.networks import small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine
+from tsm.ops import _batch_norm_launch
 
 CASES = {
     "basic": {},
@@ -39,11 +40,40 @@ def errors(results, truth):
     }
 
 
+def share_relu_decisions(fused, wide, patch):
+    """Rounding tips a value in a million over zero, which would change a gradient by 0.1%."""
+    decisions, apply = [], _batch_norm_launch.apply
+
+    def recording(x, norm, skip, front, skip_norm, fork, masked, scratch):
+        decisions.append(apply(x, norm, skip, front, skip_norm, None, False, scratch)[0] > 0)
+        return apply(x, norm, skip, front, skip_norm, fork, masked, scratch)
+
+    def relu(x):
+        passes = decisions.pop(0)
+        assert (x[passes != (x > 0)].abs() < 1e-4).all()
+        return x * passes
+
+    patch.setattr(_batch_norm_launch, "apply", recording)
+    for module in fused.backbone.conv1.modules():  # a deep stem, which is not fused
+        if type(module) is nn.ReLU:
+            module.register_forward_hook(lambda module, x, y: decisions.append(y > 0))
+    for module in wide.backbone.modules():
+        if type(module) is nn.ReLU:
+            module.forward = relu
+    wide.backbone.act1 = nn.Identity()  # the fused stem pools first
+    wide.backbone.maxpool.register_forward_hook(lambda module, x, y: relu(y))
+
+
 def assert_like_float64(model, clips, steps=1):
-    wide = deepcopy(model).double()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    wide, wide_clips = deepcopy(model).double(), clips.detach().double()
+    wide_clips.requires_grad_(clips.requires_grad)
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with exact, pytest.MonkeyPatch.context() as patch:
+        share_relu_decisions(model, wide, patch)
         for _ in range(steps):
-            results, truth = step(model, clips), step(wide, clips.double())
+            results, truth = step(model, clips), step(wide, wide_clips)
+    if clips.requires_grad:
+        results["clips"], truth["clips"] = clips.grad, wide_clips.grad
     assert max(errors(results, truth).values()) < 1e-4
 
 
@@ -71,11 +101,8 @@ def test_frozen_parts_and_accumulated_gradients(backend):
 
 @on_kernels
 def test_the_input_gets_its_gradient(backend):
-    model, clips = small_tsm().to(backend.device).eval(), clips_on(backend.device).requires_grad_()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        (fused,) = torch.autograd.grad(model(clips).sum(), clips)
-        (wide,) = torch.autograd.grad(model.double()(clips.double()).sum(), clips)
-    assert (fused - wide).norm() < 1e-4 * wide.norm()
+    model = small_tsm().to(backend.device).eval()
+    assert_like_float64(model, clips_on(backend.device).requires_grad_())
 
 
 @pytest.mark.parametrize(
