@@ -5,20 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models.networks import small_tsm
+from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine, infer
 from tsm.models import folded
 
-CASES = {
-    "basic": {},
-    "bottleneck": {"backbone": "resnet26", "shift": "future_first"},
-    "resnext": {"backbone": "resnext50_32x4d", "shift": "causal"},
-    "resnet-d": {"backbone": "resnet18d", "shift": "none"},
-    "ragged groups": {"shift_ratio": 0.1},
-    "all ops": {"stem": "im2col", "heads": ["context", "adaptive", "attention"]},
-    "mobilenet": {"backbone": "mobilenetv2_050"},
-}
+CASES = {**RESNETS, "mobilenet": {"backbone": "mobilenetv2_050"}}
 
 
 def error(logits, model, clips):

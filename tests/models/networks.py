@@ -1,6 +1,15 @@
 import tsm
 from tests.models.weights import randomised
 
+RESNETS = {
+    "basic": {},
+    "bottleneck": {"backbone": "resnet26", "shift": "future_first"},
+    "resnext": {"backbone": "resnext50_32x4d", "shift": "causal"},
+    "resnet-d": {"backbone": "resnet18d", "shift": "none"},
+    "ragged groups": {"shift_ratio": 0.1},
+    "all ops": {"stem": "im2col", "heads": ["context", "adaptive", "attention"]},
+}
+
 
 def small_tsm(backbone="resnet18", **options):
     """Three frames, random weights, and residual branches damped as training damps them.

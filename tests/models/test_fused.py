@@ -7,20 +7,12 @@ from torch import nn
 from torch.nn.utils import prune
 
 import tsm
-from tests.models.networks import small_tsm
+from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine
 from tsm.ops import _batch_norm_launch
 
-CASES = {
-    "basic": {},
-    "bottleneck": {"backbone": "resnet26", "shift": "future_first"},
-    "resnext": {"backbone": "resnext50_32x4d", "shift": "causal"},
-    "resnet-d": {"backbone": "resnet18d", "shift": "none"},
-    "ragged groups": {"shift_ratio": 0.1},
-    "some blocks": {"shift_blocks": ["layer1.1", "layer3.0"]},
-    "all ops": {"stem": "im2col", "heads": ["context", "adaptive", "attention"]},
-}
+CASES = {**RESNETS, "some blocks": {"shift_blocks": ["layer1.1", "layer3.0"]}}
 
 
 def step(model, clips, dtype=torch.float32):

@@ -15,7 +15,7 @@ from tsm.inference.graphs import Graph
 from tsm.models.causal import CausalStep
 from tsm.models.causal_folded import FoldedStep
 from tsm.models.network import TSM
-from tsm.models.resnet import has_global_hooks, is_bare
+from tsm.models.resnet import is_bare_throughout
 
 
 class CausalRunner:
@@ -71,6 +71,4 @@ class CausalRunner:
 
 
 def _can_replay(model: TSM) -> bool:
-    """A replay runs no Python, so it would bypass a user's hook."""
-    is_plain = all(map(is_bare, model.modules())) and not has_global_hooks()
-    return model.classifier.weight.is_cuda and model.fused and is_plain
+    return model.classifier.weight.is_cuda and model.fused and is_bare_throughout(model)

@@ -13,7 +13,7 @@ from tsm.errors import TSMError
 from tsm.inference.graphs import Graph
 from tsm.models.folded import FoldedResNet
 from tsm.models.network import TSM
-from tsm.models.resnet import LIBRARIES, has_global_hooks, is_bare, read_resnet
+from tsm.models.resnet import LIBRARIES, has_global_hooks, is_bare, is_bare_throughout, read_resnet
 from tsm.ops import _dispatch
 
 # Past this many values in a batch, the GPU takes longer than the host's launches.
@@ -44,14 +44,9 @@ class Engine:
     def _prepare(self, model: TSM) -> None:
         if parts := read_resnet(model.backbone):
             self._folded = FoldedResNet(parts, self.dtype)
-        # A replay runs no Python, so it would bypass a user's own module or hook.
+        packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
         self._replayable = (
-            self.device.type == "cuda"
-            and not has_global_hooks()
-            and all(
-                is_bare(module) and type(module).__module__.partition(".")[0] in LIBRARIES
-                for module in model.modules()
-            )
+            self.device.type == "cuda" and is_bare_throughout(model) and packages <= set(LIBRARIES)
         )
         self._fingerprint = _fingerprint(model)
         self._read_by_graphs = model.state_dict()  # kept alive, whatever becomes of the model

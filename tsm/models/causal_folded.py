@@ -27,7 +27,7 @@ class FoldedStep:
         self._head = step.backbone.forward_head
         self._body: Callable[[Tensor], Tensor]
         parts = read_resnet(model.backbone)
-        if parts and _is_standard(parts) and _dispatch.has_kernels(model.classifier.weight):
+        if parts and parts.is_standard and _dispatch.has_kernels(model.classifier.weight):
             self._body = FoldedResNet(_with_caches(parts, step.shifts, dtype), dtype)
         else:
             _fold_norms(step.backbone)
@@ -47,11 +47,6 @@ class _CachedBlock(FoldedBlock):
 
     def branch(self, x: Tensor) -> Tensor:
         return super().branch(self._shift(x))
-
-
-def _is_standard(parts: Parts) -> bool:
-    has_usual_stem = parts.stem is not None and parts.stem.is_standard
-    return has_usual_stem and all(isinstance(block, Block) for block in parts.blocks)
 
 
 def _with_caches(parts: Parts, shifts: list[CachedShift], dtype: torch.dtype) -> Parts:

@@ -158,9 +158,7 @@ def release_graphs(backbone: nn.Module) -> None:
 def _may_capture(frames: Tensor, parts: Parts, parameters: list[Tensor]) -> bool:
     return (
         not frames.requires_grad
-        and parts.stem is not None
-        and parts.stem.is_standard
-        and all(isinstance(block, Block) for block in parts.blocks)
+        and parts.is_standard
         and any(parameter.requires_grad for parameter in parameters)
         and len(set(map(id, parameters))) == len(parameters)
         and all(norm.momentum is not None for _, norm in parts.layers)  # or the host reads a count

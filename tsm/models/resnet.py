@@ -62,6 +62,12 @@ class Parts(NamedTuple):
         return (block for stage in self.stages for block in stage)
 
     @property
+    def is_standard(self) -> bool:
+        """Whether the stem is the usual one and every block was recognised."""
+        has_usual_stem = self.stem is not None and self.stem.is_standard
+        return has_usual_stem and all(isinstance(block, Block) for block in self.blocks)
+
+    @property
     def layers(self) -> list[Layer]:
         """Those of the parts that were recognised."""
         blocks = [block for block in self.blocks if isinstance(block, Block)]
@@ -106,6 +112,11 @@ def is_bare(module: nn.Module) -> bool:
         or "forward" in module.__dict__
         or not _is_library_code(type(module).forward)
     )
+
+
+def is_bare_throughout(model: nn.Module) -> bool:
+    """A CUDA graph's replay runs no Python, so it would bypass anything that is attached."""
+    return not has_global_hooks() and all(map(is_bare, model.modules()))
 
 
 @functools.lru_cache(maxsize=256)
