@@ -45,7 +45,7 @@ class PyAVVideo(Video):
                     rgb = reformatter.reformat(
                         frame, *size, "rgb24", interpolation=method, threads=1
                     )
-                    picture = _upright(rgb.to_ndarray(), frame)
+                    picture = upright(rgb.to_ndarray(), frame)
                     shapes.add(picture.shape)
                     if len(shapes) > 1:
                         raise VideoError(f"{self.path}: the video turns midway; encode it again")
@@ -65,7 +65,7 @@ def _runs(index: PacketIndex, numbers: list[int]) -> list[tuple[int, list[int]]]
     return runs
 
 
-def _upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+def upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     """Turn and mirror `picture` as the frame's display matrix says, to the nearest quarter turn."""
     a, b, c, d = display_matrix(frame)
     if a > abs(b) and d > 0:

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from tsm.data.pyav_video import _upright
+from tsm.data.pyav_video import upright
 from tsm.errors import VideoError
 from tsm.inference.pace import Pace
 from tsm.inference.windows import open_timed, pictures_in_order
@@ -77,7 +77,7 @@ def _decode(source: str, container: InputContainer, pace: Pace) -> Iterator[Fram
             raise VideoError(f"{source}: the stream holds no picture")
         for seconds, frame in _timed(container):
             if pace.admits(seconds):
-                yield Frame(number, seconds, _upright(frame.to_ndarray(format="rgb24"), frame))
+                yield Frame(number, seconds, upright(frame.to_ndarray(format="rgb24"), frame))
                 number += 1
     if not number:
         raise VideoError(f"{source}: the stream ended before its first picture")
