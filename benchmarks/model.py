@@ -182,8 +182,8 @@ def main() -> None:
         for row in measure(name) if name in CASES else [measure_first_step()]:
             print(row, flush=True)
             rows.append(row)
-    if args.json:
-        args.json.write_text(json.dumps([asdict(row) for row in rows]))
+        if args.json:
+            args.json.write_text(json.dumps([asdict(row) for row in rows]))
     sys.exit(0 if all(row.met for row in rows) else 1)
 
 
