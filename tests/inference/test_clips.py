@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.toys import ColourModel
-from tsm import TSMError
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
 from tsm.inference.clips import Preprocessor, clip_indices, read_clips
 from tsm.inference.recognizer import Recognizer
@@ -38,8 +37,3 @@ def test_without_antialiasing_thin_stripes_survive(antialias, brightness):
     frames[:, :, 1::3] = 255
     prepare = Preprocessor(replace(STEPS, antialias=antialias), torch.device("cpu"))
     assert prepare(frames)[0, 0, 1, 1].item() == pytest.approx(brightness, abs=0.005)
-
-
-def test_a_flow_model_refuses_rgb():
-    with pytest.raises(TSMError, match="10 channels of optical flow"):
-        Preprocessor(replace(STEPS, mean=[0.5] * 10, std=[0.2] * 10), torch.device("cpu"))

@@ -3,8 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import tsm
+from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.models.networks import small_tsm
 from tests.toys import ColourModel, colour_frames, write_colours
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
@@ -53,10 +55,43 @@ def test_predictions_follow_the_model_as_it_is_trained(device, tmp_path):
     assert recognizer.predict(frames) != first
 
 
-def test_an_overflow_is_an_error(recognizer):
-    recognizer.model.linear.bias.data[0] = torch.inf
-    with pytest.raises(tsm.TSMError, match="--precision fp32"):
-        recognizer.predict(colour_frames("red"))
+@pytest.mark.parametrize("shift", ["causal", "past_first"])
+def test_an_overflow_is_an_error_wherever_the_model_runs(shift, tmp_path):
+    recognizer = tsm.load(write_model(tmp_path / "model.safetensors", shift=shift), "cpu")
+    recognizer.model.backbone.layer4[0].bn2.bias.data[0] = torch.inf
+    video = write_timed_video(tmp_path / "video.mkv", noise(2), [0, 0.1])
+    for use in (
+        lambda: recognizer.predict(video),
+        lambda: recognizer.stream().push(noise(1)[0]),
+        lambda: recognizer.timeline(video),
+        lambda: recognizer.features(video, per="video"),
+        lambda: recognizer.features(video, per="clip"),
+        lambda: recognizer.features(video, per="frame"),
+    ):
+        with pytest.raises(tsm.TSMError, match="--precision fp32"):
+            use()
+
+
+def test_a_flow_model_labels_a_folder_of_flow_and_nothing_else(tmp_path):
+    recognizer = tsm.load(write_model(tmp_path / "model.safetensors", in_channels=4), "cpu")
+    (folder := tmp_path / "flow/a/video").mkdir(parents=True)
+    for n, field in enumerate(noise(9, 32, 32)):
+        Image.fromarray(field[..., 0]).save(folder / f"flow_x_{n}.png")
+        Image.fromarray(field[..., 1]).save(folder / f"flow_y_{n}.png")
+    model = recognizer.model
+    dataset = VideoDataset(
+        tmp_path / "flow", num_segments=4, in_channels=4, size=32, crop_scale=(0.875, 0.875)
+    )
+    clips, _ = BatchTransform("cpu", mean=model.mean, std=model.std)(collate([dataset[0]]))
+    expected = dict(zip("abc", model(clips)[0].softmax(0).tolist(), strict=True))
+    assert dict(recognizer.predict(folder)) == pytest.approx(expected, abs=1e-5)
+    for use in (
+        lambda: recognizer.predict(noise(4)),
+        lambda: recognizer.timeline(folder),
+        recognizer.stream,
+    ):
+        with pytest.raises(tsm.TSMError, match="4 channels of optical flow"):
+            use()
 
 
 def test_predicting_does_not_disturb_training(recognizer):

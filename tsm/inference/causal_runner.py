@@ -10,7 +10,6 @@ from tsm.checkpoints.model_file import Preprocessing
 from tsm.config import Precision
 from tsm.data.augmentation import View, centre_view
 from tsm.device import choose_inference_dtype
-from tsm.inference.clips import require_rgb
 from tsm.inference.graphs import Graph
 from tsm.models.causal import CausalStep
 from tsm.models.causal_folded import FoldedStep
@@ -24,7 +23,6 @@ class CausalRunner:
     mode = "causal"
 
     def __init__(self, model: TSM, steps: Preprocessing, precision: Precision) -> None:
-        require_rgb(steps)
         self.steps_a_clip = model.num_segments
         self._steps, self._device = steps, model.classifier.weight.device
         self._dtype = choose_inference_dtype(precision, self._device)

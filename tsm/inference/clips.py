@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tsm.checkpoints.model_file import Preprocessing
-from tsm.config import flow_fields
+from tsm.config import Average, flow_fields
 from tsm.data.augmentation import View, fixed_views
 from tsm.data.batch import BatchTransform, Clip, collate
 from tsm.data.flow import negate_x, read_inputs
@@ -24,7 +24,6 @@ class Preprocessor:
     """Crops, resizes and normalises uint8 frames `[N, H, W, 3]` to `[N, 3, size, size]`."""
 
     def __init__(self, steps: Preprocessing, device: torch.device) -> None:
-        require_rgb(steps)
         self._steps = steps
         self._transform = BatchTransform(device, mean=steps.mean, std=steps.std)
 
@@ -53,7 +52,7 @@ def require_rgb(steps: Preprocessing) -> None:
     if len(steps.mean) != 3:
         raise TSMError(
             f"this model takes {len(steps.mean)} channels of optical flow, not RGB frames; "
-            "call tsm.load(...).model on your own stacks of flow, or export it"
+            "it can only label or embed a whole folder of flow_x_N and flow_y_N images"
         )
 
 
@@ -63,14 +62,21 @@ def crop(frames: Tensor, view: View) -> Tensor:
 
 
 def read_clips(video: Video, steps: Preprocessing) -> Tensor:
-    """The uint8 frames `[clips, T, H, W, 3]` that stand for a whole video."""
+    """The uint8 pictures `[clips, N, H, W, 3]` that stand for a whole video."""
+    fields, choose = flow_fields(len(steps.mean)), partial(clip_indices, steps=steps)
     if isinstance(video, str | PathLike):
         with open_video(video) as reader:
-            frames = read_inputs(reader, range(len(reader)), 0, partial(clip_indices, steps=steps))
+            frames = read_inputs(reader, range(len(reader)), fields, choose)
     else:
+        require_rgb(steps)
         check_pixels("video", video, "frames [N, H, W, 3]", dims=4)
-        frames = on_host(video[clip_indices(len(video), steps)])
-    return frames.unflatten(0, (-1, steps.num_segments))
+        frames = on_host(video[choose(len(video))])
+    return frames.unflatten(0, (-1, steps.num_segments * max(fields, 1)))
+
+
+def average_views(logits: Tensor, average: Average) -> Tensor:
+    """Over the first dimension. The result's softmax is the video's probabilities either way."""
+    return logits.mean(0) if average == "logits" else logits.log_softmax(-1).logsumexp(0)
 
 
 def clip_indices(num_frames: int, steps: Preprocessing, clips: int | None = None) -> list[int]:

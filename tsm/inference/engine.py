@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -81,8 +82,8 @@ class Engine:
 
 
 def check_finite(outputs: Tensor) -> Tensor:
-    """Waits for the device. Without it an overflow would look like an ordinary wrong answer."""
-    if not outputs.isfinite().all():
+    """Of a tensor on the host. Without it an overflow would look like an ordinary wrong answer."""
+    if not np.isfinite(outputs.numpy()).all():  # one operation, where torch takes four
         raise TSMError(
             "the model's output is not finite: in half precision, try --precision fp32; "
             "otherwise its weights are damaged"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tsm.errors import TSMError
-from tsm.inference.engine import Engine
+from tsm.inference.engine import Engine, check_finite
 from tsm.inference.windows import Windows
 from tsm.models.fused import frame_features
 from tsm.models.network import TSM
@@ -43,7 +43,7 @@ def _rows(windows: Windows, embed: Engine, per: Per) -> Iterator[tuple[int, int,
     """The slots that each vector spans, and the vector."""
     done = 0
     for first, clip in windows.slide(windows.length):
-        frames, stop = embed(clip)[0].cpu(), first + windows.length
+        frames, stop = check_finite(embed(clip)[0].cpu()), first + windows.length
         if per == "clip":
             yield first, stop, frames.mean(0)
             continue

@@ -14,7 +14,7 @@ from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.config import Precision, require
 from tsm.device import choose_device, place
 from tsm.inference.causal_runner import CausalRunner
-from tsm.inference.clips import Preprocessor, Video, read_clips
+from tsm.inference.clips import Preprocessor, Video, average_views, read_clips, require_rgb
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.features import Embedder, Per, window_features
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
@@ -57,9 +57,8 @@ class Recognizer:
         """
         check_top_k(top_k)
         logits = self._run_on_clips(self._current_engine(), video)
-        if self._info.preprocessing.average == "logits":
-            return ranking(logits.mean(0).softmax(0), self.classes, top_k)
-        return ranking(logits.softmax(1).mean(0), self.classes, top_k)
+        probabilities = average_views(logits, self._info.preprocessing.average).softmax(0)
+        return ranking(probabilities, self.classes, top_k)
 
     def stream(
         self, *, top_k: int = 5, threshold: float = 0.0, smoothing: int | None = None
@@ -70,6 +69,7 @@ class Recognizer:
             threshold: While no class has this probability, the answer is "no action".
             smoothing: The steps whose logits are averaged; by default the answer spans one clip.
         """
+        require_rgb(self._info.preprocessing)
         interval = self._seconds() / self._info.preprocessing.num_segments
         return Stream(
             self._runner(),
@@ -116,6 +116,7 @@ class Recognizer:
         return find_segments(windows, self._current_engine(), self.classes, threshold)
 
     def _windows(self, video: str | PathLike[str]) -> Windows:
+        require_rgb(self._info.preprocessing)
         device = next(self._model.parameters()).device
         return Windows(video, self._info.preprocessing, self._seconds(), device)
 

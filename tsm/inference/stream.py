@@ -30,7 +30,7 @@ class WindowRunner:
         recent = self._recent
         recent.append(self._prepare(frame[None]))
         clip = torch.cat([recent[index] for index in sample_segments(len(recent), self._length)])
-        return check_finite(self._engine(clip[None])[0].cpu())
+        return self._engine(clip[None])[0].cpu()
 
     def reset(self) -> None:
         self._recent.clear()
@@ -77,7 +77,7 @@ class Stream:
         """
         check_pixels("frame", frame, "pixels [H, W, 3]", dims=3)
         if time is None or self._pace.admits(time):
-            self._history.append(self._runner(on_host(frame)))
+            self._history.append(check_finite(self._runner(on_host(frame))))
             probabilities = torch.stack(tuple(self._history)).mean(0).softmax(0)
             self._answer = ranking(probabilities, self._classes, self._top_k)
             if (best := self._answer[0][1]) < self._threshold:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
-from tsm.config import Average, DataConfig, EvalConfig, flow_fields
+from tsm.config import DataConfig, EvalConfig, flow_fields
 from tsm.data.batch import BatchTransform, Clip
 from tsm.data.catalog import Catalog
 from tsm.data.dataset import VideoDataset
@@ -20,7 +20,7 @@ from tsm.data.sampling import DENSE_CLIPS
 from tsm.data.skipping import Skipped
 from tsm.data.workers import default_workers, explaining_deaths
 from tsm.errors import TSMError
-from tsm.inference.clips import clip_indices, cut_views
+from tsm.inference.clips import average_views, clip_indices, cut_views
 from tsm.inference.engine import Engine, check_finite
 from tsm.training.distributed import everyone, processes, rank
 from tsm.training.predictions import Predictions
@@ -114,11 +114,6 @@ class Scorer:
             index: average_views(logits, self._average).numpy()
             for index, logits in zip(counts, views, strict=True)
         }
-
-
-def average_views(logits: Tensor, average: Average) -> Tensor:
-    """Over the first dimension. The result's softmax is the video's probabilities either way."""
-    return logits.mean(0) if average == "logits" else logits.log_softmax(-1).logsumexp(0)
 
 
 def _read_views(
