@@ -14,6 +14,8 @@ NAMES = ["wave, then bow", "3 point shot", "café"]
         ("a.csv", '"wave, then bow",\n3\xa0point shot,\ncafé,\n,\n'),
         ("a.txt", "1 wave, then bow\n2 3 point shot\n3 café\n"),
         ("a.csv", '2,café\n0,"wave, then bow"\n1,3 point shot\n'),
+        ("a.csv", '"2","café"\n"0","wave, then bow"\n"1","3 point shot"\n'),
+        ("a.csv", "2.0;café\n0.0;wave, then bow\n1.0;3 point shot\n"),
         ("a.json", '["wave, then bow", "3 point shot", "cafe\u0301"]'),
         ("a.JSON", '{"café": "2", "wave, then bow": 0, "3 point shot": "1"}'),
     ],
@@ -28,6 +30,7 @@ def test_each_spelling_gives_the_same_names(tmp_path, name, text):
     [
         ("a.txt", b"a\nb\na", "'a' is listed twice"),
         ("a.txt", b"1 a\n3 b", "'b' has the number 3, where 2 is next"),
+        ("a.csv", b"id,name\n1,b\n0,a", "'id,name' does not"),
         ("a.txt", "a\nb".encode("utf-16"), "as UTF-8"),
         ("a.json", b'{"a": 0, "a": 1}', "twice"),
         ("a.json", b'{"a": "b"}', "map each name to its number"),

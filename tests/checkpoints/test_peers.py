@@ -28,8 +28,11 @@ RECORDED = [
     "paddlevideo_pptsm_resnet50",
     "paddlevideo_resnet50",
 ]
-OLD_CONFIG = """/home/me/configs/tsm_dense.py
-model = dict(backbone=dict(type='ResNetTSM', num_segments=4, shift_div=4, temporal_pool=True))
+OLD_CONFIG = """/home/me/my configs/_base_/tsm.py
+model = dict(backbone=dict(type='ResNetTSM', num_segments=16, shift_div=4, temporal_pool=True))
+/home/me/my configs/tsm_dense.py
+_base_ = ['_base_/tsm.py']
+model = dict(backbone=dict(num_segments=4))
 test_cfg = dict(average_clips='score')
 img_norm_cfg = dict(mean=[51, 102, 127.5], std=[255, 255, 255], to_bgr=False)
 work_dir = __import__('pathlib').Path('ran').touch()
@@ -111,6 +114,18 @@ def test_mmaction2_brings_its_config_and_leaves_its_training_state(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_mmaction2s_flow_without_a_shift_brings_its_frames_and_normalisation(tmp_path):
+    weights = peers.resnet("resnet18", 2, every=0)[2] | {"conv1.weight": torch.ones(64, 10, 7, 7)}
+    config = """model = dict(backbone=dict(type='ResNet', in_channels=10))
+val_pipeline = [
+    dict(type='DenseSampleFrames', clip_len=5, num_clips=5),
+    dict(type='Normalize', mean=[128, 128], std=[128, 128]),
+]"""
+    content = {"state_dict": peers.as_mmaction2(weights), "meta": {"config": config}}
+    steps = convert(saved(tmp_path, content)).info.preprocessing
+    assert (steps.num_segments, steps.mean, steps.std) == (5, [128 / 255] * 10, [128 / 255] * 10)
+
+
 @pytest.mark.parametrize("affinity", ["gaussian", "dot_product"])
 def test_mmaction2s_non_local_blocks(affinity, tmp_path):
     options = {"shift": "none", "non_local": ["layer2.0"], "non_local_affinity": affinity}
@@ -146,7 +161,8 @@ def test_the_command_says_what_it_assumed_and_overwrites_nothing(small, tmp_path
     (tmp_path / "names.txt").write_text("e\nd\nc\nb\na\n")
     line = "import checkpoint.pth m.safetensors --num_segments 4 --classes names.txt"
     assert main(line.split()) == 0
-    assert "Assumed    --shift_div 8, --sampling uniform, --clip" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "5, from 'e' to 'a'" in out and "Assumed    --shift_div 8, --sampling uniform" in out
     model, info = load_model(tmp_path / "m.safetensors")
     torch.testing.assert_close(model.eval()(clip[None])[0], logits, **TOLERANCE)
     assert info.classes == list("edcba")

@@ -8,7 +8,7 @@ from pathlib import Path
 from tsm.data.annotations.text import clean_label, read_text
 from tsm.errors import TSMError
 
-_NUMBERED = re.compile(r"(\d+)(?:\s*[,;:]\s*|\.?\s+)(\S.*)")
+_NUMBERED = re.compile(r'"?(\d+)(?:\.0)?"?(?:\s*[,;:]\s*|\.?\s+)(\S.*)')
 
 
 def read_class_list(path: Path) -> list[str]:
@@ -30,6 +30,12 @@ def _from_lines(text: str) -> list[str]:
     numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     if len(numbered) == len(lines):
         return _in_order([(int(match[1]), _unquoted(match[2])) for match in numbered])
+    if len(numbered) > len(lines) / 2:
+        odd = next(line for line in lines if not _NUMBERED.fullmatch(line))
+        raise ValueError(
+            f"most lines start with a number, but {odd!r} does not; remove or number it, "
+            "or, if the numbers are part of the names, give a .json list"
+        )
     return [_unquoted(line) for line in lines]
 
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from tsm.checkpoints.atomic import write_atomically
 from tsm.config import Average, Sampling, require
-from tsm.data.sampling import DENSE_SPAN as DENSE_SPAN
 from tsm.errors import TSMError
 from tsm.models.network import TSM
 
@@ -100,7 +99,10 @@ def _read(path: Path) -> tuple[dict[str, Tensor], ModelInfo]:
             info = _parse(path, file.metadata() or {})
             return {name: file.get_tensor(name) for name in file.keys()}, info  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise TSMError(f"{path} is damaged or is not a safetensors file: {error}") from None
+        raise TSMError(
+            f"{path} is damaged or is not a safetensors file ({error}); "
+            "another project's checkpoint needs `tsm import` first"
+        ) from None
 
 
 def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:

@@ -62,22 +62,27 @@ def _findings(conversion: "Conversion") -> dict[str, str]:
         f"{non_local} non-local blocks ({network['non_local_affinity']})": non_local,
         "temporal pooling": network["temporal_pool"],
         f"{channels} channels of optical flow": channels != 3,
-        f"{len(info.classes)} classes": True,
     }
     shift = network["shift"]
     if blocks := len(network["shift_blocks"]):
         shift += f", 1/{1 / network['shift_ratio']:.0f} of the channels, in {blocks} blocks"
     assumed = conversion.assumed.copy()
     if "classes" in assumed:
-        assumed["classes"] = f"('{info.classes[0]}' to '{info.classes[-1]}')"
+        assumed["classes"] = "(numbers)"
     flags = [f"--{name} {value or '(unknown)'}" for name, value in assumed.items()]
     return {
         "Source": conversion.peer,
         "Network": ", ".join(part for part, present in parts.items() if present),
+        "Classes": f"{len(info.classes)}, from {info.classes[0]!r} to {info.classes[-1]!r}",
         "Shift": shift,
         "Frames": f"{steps.num_segments}, {steps.sampling} sampling",
         "Resizing": f"the central {steps.crop_scale:.1%} to {steps.size} px, "
         f"{'with' if steps.antialias else 'without'} antialiasing",
+        "Pixels": f"mean {_levels(steps.mean)}, std {_levels(steps.std)}",
         "Averaging": steps.average,
         "Assumed": ", ".join(flags) or "nothing",
     }
+
+
+def _levels(channels: list[float]) -> str:
+    return " ".join(dict.fromkeys(f"{level:.3f}" for level in channels))

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tsm.checkpoints.model_file import DENSE_SPAN, ModelInfo, Preprocessing, Sampling
+from tsm.checkpoints.model_file import ModelInfo, Preprocessing
 from tsm.checkpoints.peers import mmaction2, paddlevideo, paper
 from tsm.checkpoints.peers.findings import Findings, rename
 from tsm.checkpoints.peers.pickles import read_checkpoint
-from tsm.config import require
+from tsm.config import Sampling, require
+from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError
 from tsm.models.network import TSM
 from tsm.models.shift import ShiftedConv2d
@@ -71,6 +72,8 @@ def convert(
             sampling=settle("sampling", sampling, found.sampling, "uniform"),
         )
         steps = replace(steps, **found.preprocessing)
+        fields = model.in_channels // len(steps.mean)  # a mean of flow is that of one x and y
+        steps = replace(steps, mean=steps.mean * fields, std=steps.std * fields)
         is_dense = steps.sampling == "dense"
         typical = round(DENSE_SPAN / KINETICS_RATE, 2) if is_dense else TYPICAL_SECONDS.get(count)
         info = ModelInfo(

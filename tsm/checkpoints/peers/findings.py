@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from tsm.checkpoints.model_file import Sampling
+from tsm.config import Sampling
 from tsm.errors import TSMError
 from tsm.ops._temporal_shift import Direction
 

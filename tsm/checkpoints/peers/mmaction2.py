@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from torch import Tensor
@@ -67,7 +68,7 @@ def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
 
 
 def _read_model(backbone: dict[str, Any], findings: Findings, has_non_local: bool) -> None:
-    findings.num_segments = backbone.get("num_segments", 8)
+    findings.num_segments = backbone.get("num_segments", None if findings.shift == "none" else 8)
     findings.shift_div = backbone.get("shift_div", 8)
     if backbone.get("style", "pytorch") != "pytorch":
         raise TSMError("its ResNet is of the caffe style, with strides where tsm has none")
@@ -82,12 +83,11 @@ def _read_model(backbone: dict[str, Any], findings: Findings, has_non_local: boo
 def _read_pipeline(config: dict[str, Any], findings: Findings) -> None:
     pipeline = config.get("val_pipeline") or config.get("test_pipeline") or []
     steps = {step["type"]: step for step in pipeline}
-    if "DenseSampleFrames" in steps:
-        findings.sampling = "dense"
-    elif "SampleFrames" in steps:
-        findings.sampling = "uniform"
-        if findings.shift == "none":  # a plain backbone does not know the number
-            findings.num_segments = steps["SampleFrames"].get("num_clips")
+    sampler = steps.get("DenseSampleFrames") or steps.get("SampleFrames") or {}
+    if sampler:
+        findings.sampling = "dense" if "DenseSampleFrames" in steps else "uniform"
+    if findings.shift == "none":  # a plain backbone does not know the number
+        findings.num_segments = sampler.get("num_clips", findings.num_segments)
 
     changes = findings.preprocessing
     if {"Resize", "CenterCrop"} <= steps.keys() and -1 in steps["Resize"]["scale"]:
@@ -96,7 +96,7 @@ def _read_pipeline(config: dict[str, Any], findings: Findings) -> None:
     if pixels := config["model"].get("data_preprocessor") or steps.get("Normalize"):
         if pixels.get("to_bgr"):
             raise TSMError("it was trained on BGR frames, and tsm reads RGB")
-        if len(pixels.get("mean", ())) == 3:
+        if pixels.get("mean"):
             changes.update({name: [x / 255 for x in pixels[name]] for name in ("mean", "std")})
     if "score" in _values_of("average_clips", config):
         changes["average"] = "logits"
@@ -112,6 +112,18 @@ def _values_of(name: str, config: dict[str, Any]) -> Iterator[Any]:
 
 
 def _parse(source: str) -> dict[str, Any]:
+    """Early 0.x stores a config's bases and then the config itself, each below its path."""
+    files = re.split(r"^(?:/|[A-Za-z]:\\).*\.py$", source, flags=re.MULTILINE)
+    return reduce(_overridden, map(_assignments, files))
+
+
+def _overridden(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)) or changes.get("_delete_"):
+        return changes
+    return base | {key: _overridden(base.get(key), value) for key, value in changes.items()}
+
+
+def _assignments(source: str) -> dict[str, Any]:
     """The assignments of a config, as far as they are literals, dict(...) and earlier names."""
     names: dict[str, Any] = {}
 
@@ -133,8 +145,7 @@ def _parse(source: str) -> dict[str, Any]:
                 return entries
         return None
 
-    # 0.x puts the file's path, which is not Python, on the first line.
-    for statement in ast.parse(re.sub(r"\A\S+\.py\n", "", source)).body:
+    for statement in ast.parse(source).body:
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=expression):
                 names[name] = value(expression)
