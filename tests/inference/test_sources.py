@@ -1,11 +1,16 @@
+import io
+import itertools
 import json
 import socket
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
+from PIL import Image
 
 import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
@@ -56,6 +61,24 @@ def test_a_url_gives_the_frames_and_goes_on_when_its_clock_starts_again(monkeypa
         assert np.array_equal([frame.pixels for frame in frames[:5]], video.read(range(5)))
         times = [*video.times, *(video.duration + video.times)]
     assert [frame.time for frame in frames] == pytest.approx(times)
+
+
+def test_stamps_out_of_order_do_not_speed_the_clock_up():
+    path = RECORDING.with_name("xvid_packed.avi")
+    with av.open(path) as container, open_video(path) as video:
+        times = [seconds for seconds, _ in sources._timed(container)]
+        assert times == sorted(times) and times[-1] == pytest.approx(video.times[-1], abs=0.1)
+
+
+def test_a_stream_without_stamps_is_timed_by_its_arrival(monkeypatch):
+    picture = io.BytesIO()
+    Image.fromarray(noise(1)[0]).save(picture, "JPEG")
+    header = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % picture.tell()
+    clock = SimpleNamespace(perf_counter=itertools.count(70, 0.2).__next__, monotonic=lambda: 0)
+    monkeypatch.setattr(sources, "time", clock)
+    with sending(4 * (header + picture.getvalue() + b"\r\n")) as url:
+        times = [frame.time for frame in sources.read_source(url, Pace(0.1))]
+    assert times == pytest.approx([0, 0.2, 0.4, 0.6])
 
 
 def test_a_slow_taker_gets_the_newest_frame(monkeypatch):

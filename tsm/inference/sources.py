@@ -27,6 +27,7 @@ TIMEOUT_SECONDS = 10
 MAX_WAIT_SECONDS = 0.25
 MAX_WAITING = 32
 MAX_GAP_SECONDS = 60
+MAX_JITTER_SECONDS = 0.5
 
 
 class Frame(NamedTuple):
@@ -87,13 +88,17 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
     """Seconds from the first frame, which keep rising when a sender's clock starts again."""
     stream = container.streams.video[0]
     period = float(1 / (stream.guessed_rate or 25))
+    # For these, such as the Motion JPEG of many cameras, FFmpeg makes up 25 frames a second.
+    has_no_clock = av.format.Flags.no_timestamps in av.format.Flags(container.format.flags)
     seconds, last = -period, math.nan
     for packet in container.demux(stream):
         with suppress(av.InvalidDataError):  # a network loses packets
             for frame in stream.decode(packet):
-                stamp = math.nan if frame.time is None else frame.time
-                seconds += stamp - last if 0 < stamp - last < MAX_GAP_SECONDS else period
-                last = stamp
+                sent = math.nan if frame.time is None else frame.time
+                stamp = time.perf_counter() if has_no_clock else sent
+                if not -MAX_JITTER_SECONDS < (step := stamp - last) < 0:
+                    seconds += step if 0 < step < MAX_GAP_SECONDS else period
+                    last = stamp
                 yield seconds, frame
 
 
