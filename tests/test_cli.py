@@ -1,3 +1,4 @@
+import io
 import json
 import runpy
 import shutil
@@ -90,10 +91,18 @@ def test_predict_goes_on_after_a_bad_video(tsm):
     assert "absent.mp4" in err
 
 
+def test_a_name_that_the_output_cannot_encode_is_escaped(tsm, tmp_path, monkeypatch):
+    video = shutil.copy("data/blue/s0.mp4", tmp_path / "动.mp4")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert tsm(f"predict run {video}")[0] == 0
+    assert rb"\u52a8.mp4: blue" in out.buffer.getvalue()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train", "DATA"),
+        ("train", "required: DATA\nRun `tsm train --help`"),
+        ("trane data", "invalid choice: 'trane'"),
         ("train data --train.epo 3", "unrecognized arguments: --train.epo"),
         ("train data --train.epochs many", "train.epochs"),
         ("train data --train.epochs 0", "at least 1"),

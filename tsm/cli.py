@@ -1,13 +1,16 @@
 """The command line: parses, runs one of `tsm.commands`, and turns a mistake into a message."""
 
+import io
 import os
 import sys
+from argparse import Action
 from collections.abc import Sequence
 from importlib import import_module
 from pkgutil import iter_modules
+from types import ModuleType
 from typing import NoReturn
 
-from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace, set_parsing_settings
 
 from tsm import commands
 from tsm.errors import TSMError
@@ -18,22 +21,29 @@ COMMANDS = {
 }
 
 
+class Help(DefaultHelpFormatter):
+    def _get_help_string(self, action: Action) -> str:
+        """A flag without a default says in its own words what happens then."""
+        return (action.help or "") if action.default is None else super()._get_help_string(action)
+
+
 class Parser(ArgumentParser):
-    def __init__(self, description: str | None) -> None:
-        super().__init__(prog="tsm", description=description, allow_abbrev=False)
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(
+            prog=prog, description=description, allow_abbrev=False, formatter_class=Help
+        )
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage, which would bury the message under every setting."""
-        command = getattr(ex, "subcommand_parser", None) or self
-        usage = command.prog.replace(" [options]", "")
-        self.exit(2, f"error: {message}\nRun `{usage} --help` for the options.\n")
+        self.exit(2, f"error: {message}\nRun `{self.prog} --help` for the options.\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Without defaults, so that the flags that were really given can be laid over a recipe.
-    arguments = _parser().parse_args(argv, defaults=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command, arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        return COMMANDS[arguments.command].run(arguments.get(arguments.command) or Namespace())
+        return command.run(arguments)
     except BrokenPipeError:  # the reader has all it wants, as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -45,12 +55,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> Parser:
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = Parser("Video action recognition with the Temporal Shift Module.")
+def _parse(argv: Sequence[str]) -> tuple[ModuleType, Namespace]:
+    """The command and then its arguments, so that help and mistakes name only what was typed."""
+    parser = Parser("tsm", "Video action recognition with the Temporal Shift Module.")
     subcommands = parser.add_subcommands(dest="command")
     for name, command in COMMANDS.items():
-        subparser = Parser(command.__doc__)
-        command.add_arguments(subparser)
-        subcommands.add_subcommand(name, subparser, help=command.__doc__)
-    return parser
+        subcommands.add_subcommand(name, Parser(name, None), help=command.__doc__)
+    name = parser.parse_args(argv[:1]).command
+
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = Parser(f"tsm {name}", COMMANDS[name].__doc__)
+    COMMANDS[name].add_arguments(parser)
+    # Without defaults, so that the flags that were really given can be laid over a recipe.
+    return COMMANDS[name], parser.parse_args(argv[1:], defaults=False)

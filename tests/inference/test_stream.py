@@ -168,6 +168,7 @@ def test_the_pace_neither_drifts_nor_bursts():
         ({}, [FRAMES[0], float("nan")], "time"),
         ({"smoothing": 0}, [], "smoothing"),
         ({"threshold": 2}, [], "threshold"),
+        ({"threshold": None}, [], "threshold"),
         ({"top_k": 0}, [], "top_k"),
     ],
 )

@@ -52,6 +52,11 @@ def test_times_follow_a_variable_frame_rate(colours, video):
         assert 0.9 * steady < segment.confidence < steady
 
 
+def test_frames_without_times_are_refused(colours):
+    with pytest.raises(tsm.TSMError, match="a file's path here, not ndarray"):
+        colours.timeline(noise(4))
+
+
 def test_no_packet_is_decoded_twice(colours, monkeypatch):
     numbers, decode = [], pyav_video.decode
 
@@ -90,7 +95,7 @@ def test_files_are_as_in_version_1(suffix, tmp_path):
 def test_class_names_stay_text(tmp_path):
     name = "=1+1 <b>&{\\an8}\n\n--> $\\nonsense$"
     for suffix in ".json", ".csv", ".srt", ".vtt", ".svg":
-        write_timeline(tmp_path / f"t{suffix}", "$\\x$.mp4", [Segment(0, 1, name, 0.5)], 1)
+        write_timeline(tmp_path / f"t{suffix}", "$\\x$\udce9.mp4", [Segment(0, 1, name, 0.5)], 1)
     assert json.loads((tmp_path / "t.json").read_text())["segments"][0]["label"] == name
     with (tmp_path / "t.csv").open(newline="") as file:
         assert [row["label"] for row in csv.DictReader(file)] == [f"'{name}"]
@@ -120,8 +125,9 @@ def test_the_copy_keeps_each_frame_its_time_and_its_colour(model, tmp_path, caps
     frames = np.full((len(times), 91, 161, 3), (200, 40, 40), np.uint8)
     video, copy = write_timed_video(tmp_path / "odd.mkv", frames, times), tmp_path / "copy.mp4"
     arguments = ["timeline", str(model), str(video), "--json", "--out", str(copy)]
-    assert main(arguments) == 0
-    assert json.loads(capsys.readouterr().out)["segments"][-1]["end"] == 4.5
+    assert main([*arguments, "--out", str(tmp_path / "t.json")]) == 0
+    assert (out := capsys.readouterr().out) == (tmp_path / "t.json").read_text()
+    assert json.loads(out)["segments"][-1]["end"] == 4.5
     with open_video(copy) as reader:
         assert reader.times == pytest.approx(times, abs=1e-4)
         pixels = reader.read(range(len(times))).int()

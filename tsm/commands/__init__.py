@@ -4,10 +4,14 @@
 """
 
 import sys
+from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.config import DataConfig, Precision
+
+if TYPE_CHECKING:
+    from tsm.inference.recognizer import Recognizer
 
 DATA_HELP = "A folder of class folders, an annotation file or a folder of them, or prepared data."
 OUT_HELP = "A new folder; by default one under runs/."
@@ -17,6 +21,15 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("MODEL", help="A model file or a run folder.")
     parser.add_argument("--device", help="cuda, cuda:N, mps or cpu; by default the best.")
     parser.add_argument("--precision", type=Precision, help="auto is fp16 on CUDA, else fp32.")
+
+
+def load_recognizer(arguments: Namespace) -> "Recognizer":
+    from tsm.inference import load
+
+    precision = arguments.get("precision", "auto")
+    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
+    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    return recognizer
 
 
 def add_data_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, report
+from tsm.commands import add_model_arguments, load_recognizer, report
 from tsm.errors import VideoError
 
 VERSION = 1
@@ -24,11 +24,9 @@ def run(arguments: Namespace) -> int:
 
     from tsm.checkpoints.new_file import new_file
     from tsm.data.atomic import replacing
-    from tsm.inference import load
 
-    out, precision = new_file(arguments.out, ".npz"), arguments.get("precision", "auto")
-    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
-    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    out = new_file(arguments.out, ".npz")
+    recognizer = load_recognizer(arguments)
     parts = []
     for number, video in enumerate(arguments.VIDEO):
         try:

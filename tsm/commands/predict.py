@@ -4,7 +4,7 @@ import json
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, report
+from tsm.commands import add_model_arguments, load_recognizer, report
 from tsm.errors import VideoError
 
 TOP_K = 5
@@ -18,10 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.inference import load
-
-    precision = arguments.get("precision", "auto")
-    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
+    recognizer = load_recognizer(arguments)
     status = 0
     for video in arguments.VIDEO:
         try:

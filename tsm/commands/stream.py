@@ -5,7 +5,7 @@ import sys
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments
+from tsm.commands import add_model_arguments, load_recognizer
 
 OPTIONS = ("top_k", "threshold", "smoothing")
 
@@ -21,13 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.inference import load
     from tsm.inference.pace import Pace
     from tsm.inference.sources import read_source
 
-    precision = arguments.get("precision", "auto")
-    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
-    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    recognizer = load_recognizer(arguments)
     stream = recognizer.stream(**{name: arguments[name] for name in OPTIONS if name in arguments})
     # Paced at the source, so that the other frames are never converted or queued.
     for taken, frame in enumerate(read_source(arguments.SOURCE, Pace(stream.interval))):

@@ -4,7 +4,7 @@ from typing import cast
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments
+from tsm.commands import add_model_arguments, load_recognizer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--out",
         nargs="+",
+        action="extend",
         metavar="FILE",
         help="New files: .json, .csv, subtitles (.srt, .vtt), a plot (.png, .svg, .pdf), "
         "or a copy of the video with labels and a heat map (.mp4).",
@@ -25,13 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from tsm.checkpoints.new_file import new_file
-    from tsm.inference import load
     from tsm.inference.timeline_files import PLOTS, TEXTS, as_json, caption, clock, write_timeline
 
     paths = [new_file(name, *TEXTS, *PLOTS, ".mp4") for name in arguments.get("out") or []]
-    precision = arguments.get("precision", "auto")
-    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
-    recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    recognizer = load_recognizer(arguments)
     windows = recognizer._windows(arguments.VIDEO)
     segments = recognizer._segments(windows, arguments.get("threshold", 0.0))
     if arguments.get("json"):

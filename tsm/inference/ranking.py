@@ -1,5 +1,7 @@
 """Probabilities as an answer."""
 
+from numbers import Integral, Real
+
 from torch import Tensor
 
 from tsm.config import require
@@ -15,8 +17,9 @@ def ranking(probabilities: Tensor, classes: list[str], top_k: int) -> Ranking:
 
 
 def check_threshold(threshold: float) -> None:
-    require(0 <= threshold <= 1, "threshold", threshold, "from 0 to 1")
+    is_probability = isinstance(threshold, Real) and 0 <= threshold <= 1
+    require(is_probability, "threshold", threshold, "from 0 to 1")
 
 
 def check_top_k(top_k: int) -> None:
-    require(isinstance(top_k, int) and top_k >= 1, "top_k", top_k, "a positive integer")
+    require(isinstance(top_k, Integral) and top_k >= 1, "top_k", top_k, "a positive integer")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tsm.checkpoints.model_file import Preprocessing
 from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video, open_video
-from tsm.errors import ArgumentError, VideoError
+from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 from tsm.inference.clips import Preprocessor, on_host
 
 # A time that lies on the boundary of two frames belongs to the later, whatever the rounding.
@@ -72,6 +72,8 @@ def pictures_in_order(video: Video, indices: list[int]) -> Iterator[np.ndarray]:
 
 def open_timed(path: str | PathLike[str]) -> tuple[Video, np.ndarray, float]:
     """A video, the time of each frame and its duration."""
+    if not isinstance(path, str | PathLike):
+        raise ArgumentTypeError(f"video must be a file's path here, not {type(path).__name__}")
     video = open_video(path)
     if video.times is None or video.duration is None:
         raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
