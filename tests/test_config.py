@@ -38,6 +38,7 @@ def test_built_in_recipes_load_by_name(name):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(read, encoding):
     text = "# café\r\nmodel:\r\n  # size: 1\r\ntrain.epochs: 3\r\ntrain:\r\n  lr: '0.5' \r\n"
+    text += "version: '1'"
     assert read(text, encoding=encoding) == load_config({"train": {"epochs": 3, "lr": 0.5}})
 
 

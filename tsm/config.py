@@ -44,7 +44,7 @@ class ModelConfig:
     pretrained: bool | str = True
     """true for ImageNet weights, false for none, or a file of the backbone's weights."""
     start_from: str | None = None
-    """A model file or a run folder to fine-tune. It gives the network and the weights."""
+    """A model file or a run folder to fine-tune. Its network replaces the model defaults."""
     freeze: Literal["none", "batch_norm", "backbone"] = "none"
     """What training leaves as it is. batch_norm is the paper's: every layer but the first."""
     num_segments: int = 8
@@ -258,6 +258,13 @@ def add_settings(parser: ArgumentParser) -> None:
 
 def load_config(source: ConfigSource = None, flags: Mapping[str, Any] | None = None) -> Config:
     """Resolves a recipe's name, a YAML file or a nested dict; `flags` win over it."""
+    values = _parse(given_settings(source, flags), "config")
+    sections = {name: section(**values[name]) for name, section in SECTIONS.items()}
+    return Config(**sections, device=values["device"])
+
+
+def given_settings(source: ConfigSource, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """By dotted name, the settings that are not left to their defaults."""
     if isinstance(source, Config):
         source = asdict(source)
     if source is None or isinstance(source, Mapping):
@@ -266,13 +273,13 @@ def load_config(source: ConfigSource = None, flags: Mapping[str, Any] | None = N
         origin, recipe = str(source), _read_recipe(source)
 
     version = recipe.pop("version", 1)
-    if version != VERSION:
+    if str(version) != str(VERSION):
         raise ArgumentError(
             f"{origin} has format version {version!r}; this tsm reads {VERSION}. Upgrade tsm."
         )
-    values = _parse(_dotted(recipe, origin) | _dotted(flags or {}, "flags"), origin)
-    sections = {name: section(**values[name]) for name, section in SECTIONS.items()}
-    return Config(**sections, device=values["device"])
+    settings = _dotted(recipe, origin) | _dotted(flags or {}, "flags")
+    _parse(settings, origin)  # while a mistake can still be traced to its file
+    return settings
 
 
 def parse_ensemble(text: str) -> list[Member]:

@@ -31,6 +31,14 @@ def test_known_classes_keep_their_logits_through_added_layers(path, capsys):
     torch.testing.assert_close(model.eval()(clips), load_model(path)[0].eval()(clips)[:, [2, 0]])
 
 
+@pytest.mark.parametrize(("classes", "outcome"), [("01", "replacing"), ("012", "keeping")])
+def test_numbered_classes_are_known_only_as_a_whole(path, tmp_path, capsys, classes, outcome):
+    model, info = load_model(path)
+    save_model(tmp_path / "numbered", model, replace(info, classes=["0", "1", "2"]))
+    tsm.transfer(tmp_path / "numbered", list(classes))
+    assert f"{outcome} its classifier" in capsys.readouterr().err
+
+
 def test_frames_shift_and_input_can_change(path):
     model = tsm.transfer(path, ["x", "y"], num_segments=2, shift="causal", in_channels=10)
     assert model(torch.randn(1, 2, 10, 32, 32)).shape == (1, 2)

@@ -54,3 +54,8 @@ def test_clips_do_not_mix_after_pooling(frames):
     model = randomised(tsm.TSM(3, "resnet10t", frames, **options)).double().eval()
     clips = torch.randn(2, frames, 3, 32, 32, dtype=torch.float64)
     torch.testing.assert_close(model(clips), torch.cat([model(clip[None]) for clip in clips]))
+
+
+def test_frames_too_small_for_a_non_local_block_are_named():
+    with pytest.raises(tsm.TSMError, match="use larger frames"):
+        tsm.TSM(2, "resnet10t", 2, non_local=True)(torch.zeros(1, 2, 3, 16, 16))

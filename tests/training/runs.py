@@ -61,6 +61,7 @@ def train_until(data, out, mishap, number):
         "ctrl_c": lambda: signal_group("INT"),
         "kill": lambda: os.killpg(0, signal.SIGKILL),
         "full_disk": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+        "no_room_for_curves": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10)),
     }
     if mishap == "kill_at_rename":
         Path.replace = lambda *paths: acts["kill"]() if next(renames) == number else rename(*paths)
@@ -71,6 +72,13 @@ def train_until(data, out, mishap, number):
         sys.exit(130)
     except tsm.TSMError as error:
         sys.exit(3 if "cannot write" in str(error) else str(error))
+
+
+def resume_elsewhere(data, out):
+    try:
+        train(data, out, resume=True, **STATEFUL)
+    except tsm.TSMError as error:
+        sys.exit(4 if "another run is at work" in str(error) else str(error))
 
 
 def train_together(folder):

@@ -89,6 +89,18 @@ def test_an_ensemble_matches_videos_and_classes_by_name():
         combine([PREDICTIONS, replace(other, examples=examples[1:])], [1, 1])
 
 
+def test_an_ensemble_keeps_apart_videos_that_differ_only_in_the_suffix():
+    examples = [Example(name, CLASSES[0]) for name in ("a.mp4", "a.mov", "a")]
+    member = Predictions(CLASSES, examples, [0, 1, 2], LOGITS)
+    torch.testing.assert_close(combine([member, member], [1, 1]).logits.softmax(1), LOGITS.exp())
+
+
+def test_scoring_another_fold_than_the_runs_is_pointed_out(data, tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text("data: {fold: 2}")
+    predict(write_model(tmp_path / "model.safetensors"), data)
+    assert "--data.fold 2 leaves them out" in capsys.readouterr().err
+
+
 def test_the_command_scores_an_ensemble_and_writes_its_results(data, tmp_path, capsys):
     first, second = write_model(tmp_path / "a"), write_model(tmp_path / "b", seed=1)
     flags = ["--ensemble", json.dumps([{"model": str(second), "weight": 3}]), "--eval.crops", "3"]

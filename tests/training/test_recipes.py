@@ -8,11 +8,11 @@ from torch import nn
 import tsm
 from tests.toys import ColourModel, toy_config, write_colours
 from tests.training.runs import FrozenColourModel, train
-from tsm.config import ModelConfig, TrainConfig, load_config, recipes
+from tsm.config import TrainConfig, load_config, recipes
 from tsm.data import VideoDataset
 from tsm.data.loader import _order
 from tsm.training.loop import fitted_settings
-from tsm.training.network import build_network, start_training
+from tsm.training.network import build_network, resolve_config, start_training
 from tsm.training.step import TrainingStep
 
 CPU = torch.device("cpu")
@@ -62,8 +62,25 @@ def test_fine_tuning_a_frozen_backbone_changes_only_the_classifier(trained, tmp_
     torch.testing.assert_close(
         after.backbone.state_dict(), before.backbone.state_dict(), rtol=0, atol=0
     )
+    recorded = load_config(run / "config.yaml").model
+    assert (recorded.backbone, recorded.shift, recorded.leaky_relu) == ("resnet10t", "causal", True)
+
+
+def test_a_setting_given_at_its_default_changes_a_fine_tuned_network(trained, capsys):
+    given = {"start_from": trained, "shift": "past_first", "temporal_pool": False}
+    model = build_network(resolve_config({"model": given}).model, ["a", "b"])
+    expected = {"shift": "past_first", "temporal_pool": False, "num_segments": 2}
+    assert model.architecture.items() >= expected.items()
+    assert "shift changes from causal to past_first" in capsys.readouterr().err
     with pytest.raises(tsm.TSMError, match="holds a resnet10t"):
-        build_network(ModelConfig(start_from=str(trained), backbone="resnet50"), ["a", "b"])
+        resolve_config({"model": {"start_from": trained, "backbone": "resnet18"}})
+
+
+def test_partial_batch_norm_lets_a_new_non_local_block_learn():
+    model = tsm.TSM(2, "resnet10t", 2, non_local=["layer2"])
+    start_training(model, "batch_norm")
+    model(torch.randn(1, 2, 3, 32, 32)).sum().backward()
+    assert model.backbone.layer2.non_local0.norm.weight.grad.any()
 
 
 def test_partial_batch_norm_trains_only_the_first_layer():
@@ -79,11 +96,12 @@ def test_the_rate_follows_the_real_size_of_a_step():
     assert fitted_settings(TrainConfig(), 1000, 8) == TrainConfig()
 
 
-def test_the_rate_drops_after_the_given_epochs(data, tmp_path):
-    settings = {"train__lr_drops": [1, 3], "train__warmup": 0, "train__batch_size": 2}
+def test_the_rate_drops_after_the_given_epochs(data, tmp_path, capsys):
+    settings = {"train__lr_drops": [1, 3, 4], "train__warmup": 0, "train__batch_size": 2}
     run = train(data, tmp_path, lambda: ColourModel(2), train__epochs=4, **settings)
     rates = [epoch["lr"] for epoch in json.loads((run / "metrics.json").read_text())["epochs"]]
     assert rates == pytest.approx([0.2, 0.02, 0.02, 0.002])
+    assert "ends before the rate drops after epochs [4]" in capsys.readouterr().err
 
 
 def test_clipping_bounds_a_step_and_the_average_lags_behind():

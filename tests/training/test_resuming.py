@@ -10,7 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tsm
 from tests.toys import ColourModel, toy_config, write_colours
-from tests.training.runs import STATEFUL, train, train_until
+from tests.training.runs import STATEFUL, resume_elsewhere, train, train_until
+from tsm.config import load_config
 from tsm.training.checkpoint import read_checkpoint
 
 CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
@@ -24,6 +25,15 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
     return train(data, tmp_path_factory.mktemp("unbroken"), **STATEFUL)
+
+
+def exit_status(target, *args):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tsm.training", "torch._dynamo"])
+    process = context.Process(target=target, args=args)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 def losses(run):
@@ -47,24 +57,42 @@ def contents(run):
         ("kill_at_rename", 4, -signal.SIGKILL, (1, 0)),
         ("kill_at_rename", 6, -signal.SIGKILL, (1, 0)),
         ("full_disk", 8, 3, (1, 0)),
+        ("no_room_for_curves", 8, 3, (1, 0)),
     ],
 )
 def test_a_broken_run_ends_as_an_unbroken_one(
     data, unbroken, tmp_path, mishap, number, status, place
 ):
-    context, run = multiprocessing.get_context("forkserver"), tmp_path / "run"
-    context.set_forkserver_preload(["tsm.training", "torch._dynamo"])
-    process = context.Process(target=train_until, args=(data, run, mishap, number))
-    process.start()
-    process.join()
-    assert process.exitcode == status
+    run = tmp_path / "run"
+    assert exit_status(train_until, data, run, mishap, number) == status
     state = read_checkpoint(run / CHECKPOINT) if (run / CHECKPOINT).exists() else None
     assert (state and (len(state["metrics"]["epochs"]), state["steps"])) == place
 
     train(shutil.copytree(data, tmp_path / "moved"), run, resume=True, **STATEFUL)
     assert (run / MODEL).read_bytes() == (unbroken / MODEL).read_bytes()
     assert losses(run) == losses(unbroken)
-    assert not list(run.glob("*.partial"))
+    assert not list(run.glob(".*"))
+    curve = EventAccumulator(str(run)).Reload().Scalars("train/loss")
+    assert [point.value for point in curve] == pytest.approx(losses(unbroken))
+
+
+@pytest.mark.parametrize("batch", [1, 8])  # before and after the first checkpoint
+def test_a_second_run_is_kept_out_of_the_folder(data, unbroken, tmp_path, batch):
+    statuses = []
+    intrude = batch, lambda: statuses.append(exit_status(resume_elsewhere, data, tmp_path))
+    train(data, tmp_path, at_batch=intrude, **STATEFUL)
+    assert statuses == [4]
+    assert (tmp_path / MODEL).read_bytes() == (unbroken / MODEL).read_bytes()
+
+
+def test_resuming_needs_no_pretrained_weights_and_records_the_new_protocol(data, tmp_path):
+    weights = tmp_path / "weights.pth"
+    torch.save(tsm.TSM(3, "resnet10t").backbone.state_dict(), weights)
+    config = toy_config(model__backbone="resnet10t", model__pretrained=weights, train__epochs=1)
+    run = tsm.train(data, tmp_path / "run", config=config | {"train.lr": 1e-3})
+    weights.unlink()
+    tsm.train(data, run, config=config | {"train.lr": 1e-3, "eval.crops": 3}, resume=True)
+    assert load_config(run / "config.yaml").eval.crops == 3
 
 
 def test_resuming_a_finished_run_changes_no_weights(data, unbroken, tmp_path):

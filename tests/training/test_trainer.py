@@ -170,6 +170,28 @@ def test_a_loss_that_is_not_finite_saves_nothing(colours, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_loss_that_is_not_finite_stops_a_long_epoch_early(colours, tmp_path, monkeypatch):
+    monkeypatch.setattr("tsm.training.loop.CHECK_STEPS", 2)
+    model, modes = ColourModel(), []
+    torch.nn.init.constant_(model.linear.weight, torch.nan)
+    model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+    with pytest.raises(tsm.TSMError, match="loss became nan"):
+        train(colours, tmp_path, model, train__batch_size=2)
+    assert sum(modes) == 2
+
+
+def test_an_overflow_in_validation_counts_as_wrong(colours, tmp_path, capsys):
+    def overflow(module, _, logits):
+        if not module.training and module.norm.num_batches_tracked == 1:
+            return logits + torch.tensor([torch.inf, 0, 0])
+
+    model = ColourModel()
+    model.register_forward_hook(overflow)
+    run = train(colours, tmp_path, model)
+    assert metrics(run)["epochs"][0]["val"]["top1"] == 0 < metrics(run)["val"]["top1"]
+    assert capsys.readouterr().err.count("3 validation video(s) overflowed") == 1
+
+
 def test_the_documented_loop_of_ones_own(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     code = re.search(r"## A loop of your own.*?```python\n(.*?)```", manual, re.DOTALL)[1]

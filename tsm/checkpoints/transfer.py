@@ -25,14 +25,11 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
     require(is_list, "classes", classes, "a list of distinct names")
     loaded, info = load_model(Path(path))
     source = cast(TSM, loaded)
-    architecture = source.architecture
-    # A model without a shift lists no blocks, and one that gains a shift should get all.
-    architecture["shift_blocks"] = architecture["shift_blocks"] or None
-    allowed = architecture.keys() - {"num_classes", "backbone"} | {"fused"}
+    arguments = inherited_arguments(source)
+    allowed = arguments.keys() - {"backbone"} | {"fused"}
     for name in changes:
         require(name in allowed, "a change", name, f"one of {', '.join(sorted(allowed))}")
-    architecture.update(changes, num_classes=len(classes))
-    model = TSM(**architecture)
+    model = TSM(len(classes), **arguments | changes)
     if model.in_channels == source.in_channels:
         model.mean, model.std = source.mean, source.std
 
@@ -41,7 +38,7 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
     weights[stem] = adapt_stem(weights[stem], model.in_channels)
     classifier = {name: weights.pop(name) for name in ("classifier.weight", "classifier.bias")}
     _check_nothing_is_lost(path, weights, model)
-    if set(classes) <= set(info.classes):
+    if _are_known(classes, info.classes):
         rows = [info.classes.index(name) for name in classes]
         weights |= {name: tensor[rows] for name, tensor in classifier.items()}
         outcome = f"keeping its classifier for {len(classes)} of its {len(info.classes)} classes"
@@ -49,7 +46,25 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
         outcome = f"replacing its classifier of {len(info.classes)} classes with a new one"
     model.load_state_dict(weights, strict=False)
     print(f"Starting from {path}, {outcome}.", file=sys.stderr)
+    for name in arguments:
+        if (before := source.architecture[name]) != (after := model.architecture[name]):
+            print(f"Its {name} changes from {before} to {after}.", file=sys.stderr)
     return model
+
+
+def inherited_arguments(model: TSM) -> dict[str, Any]:
+    """The arguments of `TSM`, besides the number of classes, that build this network again."""
+    arguments = model.architecture
+    del arguments["num_classes"]
+    # A model without a shift lists no blocks, and one that gains a shift should get all.
+    return arguments | {"shift_blocks": arguments["shift_blocks"] or None}
+
+
+def _are_known(classes: Sequence[str], known: Sequence[str]) -> bool:
+    """Lists without names number their classes, and one dataset's 0 is not another's."""
+    if all(name.isdecimal() for name in classes):
+        return set(classes) == set(known)
+    return set(classes) <= set(known)
 
 
 def _check_nothing_is_lost(path: object, weights: dict[str, Tensor], model: TSM) -> None:

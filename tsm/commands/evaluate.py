@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--data.decoder", type=Decoder, help="The library that decodes video.")
     parser.add_argument("--out", metavar="DIR", help="A new folder for the report and the tables.")
     parser.add_argument(
-        "--config", metavar="NAME_OR_FILE", help="A recipe whose eval and data settings apply."
+        "--config", metavar="NAME_OR_FILE", help="A recipe, for its eval settings and data's place."
     )
     parser.add_class_arguments(EvalConfig, "eval", as_group=False, instantiate=False)
     parser.add_argument(

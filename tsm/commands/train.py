@@ -3,7 +3,7 @@
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import DATA_HELP, OUT_HELP
-from tsm.config import add_settings, load_config, recipes
+from tsm.config import add_settings, given_settings, recipes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     flags = arguments.as_dict()
     folder, out, recipe = flags.pop("DATA"), flags.pop("out", None), flags.pop("config", None)
     resume = flags.pop("resume", False)
-    config = load_config(recipe, flags)
+    config = given_settings(recipe, flags)
 
     from tsm.training import train
     from tsm.training.distributed import rank

@@ -35,6 +35,11 @@ class NonLocal(nn.Module):
         nn.init.zeros_(self.norm.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        if min(x.shape[2:]) < 2:
+            raise ArgumentError(
+                "a non-local block needs feature maps of 2x2 or more: "
+                "use larger frames, or name earlier blocks in non_local"
+            )
         query = self._positions(self.query(x))
         key = self._positions(max_pool2d(self.key(x), 2))
         value = self._positions(max_pool2d(self.value(x), 2))

@@ -1,22 +1,23 @@
 """Scores a saved model, or an ensemble, on a split."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from tsm.checkpoints.model_file import load_model
-from tsm.config import Config, DataConfig, Member, Precision
+from tsm.config import Config, DataConfig, Member, Precision, load_config
 from tsm.data.catalog import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
 from tsm.device import place
-from tsm.errors import TSMError
+from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine
 from tsm.training.distributed import first_only, join
 from tsm.training.predictions import Predictions, combine
 from tsm.training.progress import say
 from tsm.training.report import write_report
-from tsm.training.run_folder import read_split, require_unused
+from tsm.training.run_folder import CONFIG_FILE, read_split, require_unused
 from tsm.training.scoring import Scorer
 from tsm.training.stopping import explaining_memory
 from tsm.training.tables import write_tables
@@ -57,6 +58,8 @@ def evaluate(
         )
         skipped.add_missing(catalog)
         engines.append(Engine(model, precision))
+    if out:  # now, so that a bad place does not cost the scores
+        first_only(lambda: out.mkdir(parents=True, exist_ok=True))
     backwards = bool(out and catalog.labelled_splits())
     results = [s.predict(e, backwards=backwards) for s, e in zip(scorers, engines, strict=True)]
     predictions = combine(results, [member.weight for member in members])
@@ -72,18 +75,28 @@ def _read_split(
     model: Path, data: Path, config: DataConfig, split: str | None
 ) -> tuple[str, Catalog]:
     """The split's name, and a catalog of that split alone."""
-    catalog = read_catalog(data, config)
+    catalog, run = read_catalog(data, config), model if model.is_dir() else model.parent
+    if not catalog.prepared:
+        _compare_folds(run, config.fold)
     if (
         len(labelled := catalog.labelled_splits()) == 1
         and split not in catalog.splits.keys() - labelled.keys()
     ):
-        run = model if model.is_dir() else model.parent
         catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split))
     splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
     return split, replace(
         catalog, splits={split: catalog.splits.get(split) or catalog.select(split)}
     )
+
+
+def _compare_folds(run: Path, fold: int) -> None:
+    with suppress(ArgumentError):  # a model file need not lie in a run folder
+        if (trained := load_config(run / CONFIG_FILE).data.fold) != fold:
+            say(
+                f"{run} was trained on fold {trained}, whose training videos include the test "
+                f"videos of fold {fold}; --data.fold {trained} leaves them out."
+            )
 
 
 def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:

@@ -27,6 +27,8 @@ from tsm.training.waiting import WaitMeter
 
 PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
 FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller --short_side."
+# Checking that the loss is finite waits for the GPU, so not every step does.
+CHECK_STEPS = 100
 
 
 class Loop:
@@ -111,13 +113,19 @@ class Loop:
                 record.clips += len(batch)
                 bar.advance(len(batch), record.loss_sum)
             record.steps += 1
+            if record.steps % CHECK_STEPS == 0:
+                record.mean_loss(self._step)
 
     def _validate(self, check_stop: Callable[[], None]) -> Scores | None:
         if self._validation is None:
             return None
         share_buffers(self._step.result)
         engine = Engine(self._step.result, self._settings.precision)
-        return self._validation.predict(engine, check_stop=check_stop).scores()
+        # While BatchNorm's statistics lag behind, sound weights can overflow half precision.
+        predictions = self._validation.predict(engine, strict=False, check_stop=check_stop)
+        if overflowed := int(predictions.logits.isnan().any(1).sum()):
+            say(f"The output for {overflowed} validation video(s) overflowed, and counts as wrong.")
+        return predictions.scores()
 
 
 def fitted_settings(settings: TrainConfig, videos: int, processes: int) -> TrainConfig:

@@ -1,36 +1,39 @@
 """Makes the network that the settings describe, and freezes parts of it."""
 
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import cast
 
 from torch import nn
 
-from tsm.checkpoints.transfer import transfer
-from tsm.config import ModelConfig
+from tsm.checkpoints.model_file import load_model
+from tsm.checkpoints.transfer import inherited_arguments, transfer
+from tsm.config import Config, ConfigSource, ModelConfig, given_settings, load_config
 from tsm.errors import ArgumentError
 from tsm.models.network import TSM
+from tsm.models.temporal import NonLocal
 
-# These belong to a run, not to the weights that it starts from.
-ALWAYS_SET = ("num_segments", "dropout", "fused")
+
+def resolve_config(source: ConfigSource) -> Config:
+    """In fine-tuning, the file's network takes the place of the model's defaults."""
+    given = given_settings(source)
+    config = load_config(given)
+    if (path := config.model.start_from) is None:
+        return config
+    network = inherited_arguments(cast(TSM, load_model(Path(path))[0]))
+    found = network["backbone"]
+    wanted = given.get("model.backbone", found)
+    if wanted.partition(".")[0] != found.partition(".")[0]:
+        raise ArgumentError(f"model.backbone is {wanted}, but {path} holds a {found}")
+    return load_config({"model": network}, given | {"model.pretrained": False})
 
 
 def build_network(config: ModelConfig, classes: list[str]) -> TSM:
-    """In fine-tuning, a setting that is at its default leaves the file's network as it is."""
-    arguments, defaults = _arguments(config), _arguments(ModelConfig())
+    arguments = {k: v for k, v in asdict(config).items() if k not in ("start_from", "freeze")}
     if config.start_from is None:
         return TSM(len(classes), **arguments)
-    changes = {k: v for k, v in arguments.items() if k in ALWAYS_SET or v != defaults[k]}
-    changes.pop("pretrained", None)
-    wanted = changes.pop("backbone", None)
-    model = transfer(config.start_from, classes, **changes)
-    found = model.architecture["backbone"]
-    if wanted and wanted.partition(".")[0] != found.partition(".")[0]:
-        raise ArgumentError(f"model.backbone is {wanted}, but {config.start_from} holds a {found}")
-    return model
-
-
-def _arguments(config: ModelConfig) -> dict[str, Any]:
-    return {k: v for k, v in asdict(config).items() if k not in ("start_from", "freeze")}
+    del arguments["backbone"], arguments["pretrained"]
+    return transfer(config.start_from, classes, **arguments)
 
 
 def start_training(model: nn.Module, freeze: str) -> None:
@@ -42,5 +45,8 @@ def start_training(model: nn.Module, freeze: str) -> None:
             )
         model.freeze_backbone()
     elif freeze == "batch_norm":
+        # Its scale starts at zero, so freezing it would switch a non-local block off for good.
+        spared = {m.norm for m in model.modules() if isinstance(m, NonLocal)}
         for norm in [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)][1:]:
-            norm.requires_grad_(False).eval()
+            if norm not in spared:
+                norm.requires_grad_(False).eval()

@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -85,14 +86,18 @@ def combine(members: Sequence[Predictions], weights: Sequence[float]) -> Predict
     first = members[0]
     if len(members) == 1:
         return first
-    keys = list(map(_key, first.examples))
-    for member in members[1:]:
+    all_keys = [_keys(member.examples) for member in members]
+    keys = all_keys[0]
+    for member, own in zip(members, all_keys, strict=True):
         if odd := set(member.classes) ^ set(first.classes):
             raise TSMError(f"only some models of the ensemble have the class {min(odd)!r}")
-        if unmatched := set(map(_key, member.examples)) ^ set(keys):
-            name = min(key[0] for key in unmatched)
+        if unmatched := set(own) ^ set(keys):
+            name = min(key.name for key in unmatched)
             raise TSMError(f"the ensemble's data must list the same videos, but differ in {name}")
-    places = [{_key(m.examples[row]): at for at, row in enumerate(m.rows)} for m in members]
+    places = [
+        {own[row]: at for at, row in enumerate(member.rows)}
+        for member, own in zip(members, all_keys, strict=True)
+    ]
     rows = [row for row in first.rows if all(keys[row] in place for place in places)]
     if not rows:
         raise TSMError("no video could be read for every model of the ensemble")
@@ -112,7 +117,9 @@ def combine(members: Sequence[Predictions], weights: Sequence[float]) -> Predict
     )
 
 
-def _key(example: Example) -> Example:
-    """A video file and its folder of flow differ in the suffix."""
-    name = example.name
-    return example._replace(name=posixpath.splitext(name)[0] if has_video_suffix(name) else name)
+def _keys(examples: Sequence[Example]) -> list[Example]:
+    """A video and its folder of flow differ in the suffix. It stays if it tells videos apart."""
+    names = {example.name for example in examples}
+    stems = {n: posixpath.splitext(n)[0] if has_video_suffix(n) else n for n in names}
+    uses = Counter(stems.values())
+    return [e._replace(name=stems[e.name]) if uses[stems[e.name]] == 1 else e for e in examples]

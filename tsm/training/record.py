@@ -1,19 +1,18 @@
 """How far a run has come, and the files that keep it."""
 
 import math
-from functools import cached_property
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
 from tsm.errors import TSMError
 from tsm.training.checkpoint import read_checkpoint, require_same_origin, write_checkpoint
+from tsm.training.curves import Curves
 from tsm.training.distributed import everyone, first_only, rank
 from tsm.training.run_folder import CHECKPOINT_FILE, write_metrics
 from tsm.training.step import TrainingStep
@@ -32,6 +31,7 @@ class Record:
         """Like the steps and the clips, of this process in the current epoch."""
         self._best_accuracy, self._best_file = 0.0, b""
         self._saved_at = -math.inf
+        self._curves = Curves(out)
 
     @property
     def epoch(self) -> int:
@@ -49,7 +49,8 @@ class Record:
         if not (math.isfinite(loss) and all(finite)):
             fault = "weights stopped being finite" if math.isfinite(loss) else f"loss became {loss}"
             raise TSMError(
-                f"the {fault} in epoch {self.epoch}; lower --train.lr or set --train.clip_norm"
+                f"the {fault} in epoch {self.epoch}; "
+                "start a new run with a lower --train.lr, or with --train.clip_norm"
             )
         return loss
 
@@ -100,10 +101,6 @@ class Record:
         if self.metrics["epochs"]:
             first_only(lambda: self._publish(model=True))
 
-    def close(self) -> None:
-        if "_curves" in vars(self):
-            self._curves.close()
-
     def _own_state(self) -> dict[str, Any]:
         on_cuda = self._device.type == "cuda"
         return {
@@ -118,17 +115,11 @@ class Record:
             write_atomically(self.out / MODEL_FILE, self._best_file)
         write_metrics(self.out, self.metrics)
 
-    @cached_property
-    def _curves(self) -> SummaryWriter:
-        # The purge hides what an earlier attempt logged after its last checkpoint.
-        return SummaryWriter(str(self.out.absolute()), purge_step=self.epoch)
-
     def _draw_curves(self, results: dict[str, Any]) -> None:
-        for name in "loss", "lr", "clips_per_second", "data_wait":
-            self._curves.add_scalar(f"train/{name}", results[name], self.epoch)
+        scalars = {f"train/{name}": value for name, value in results.items() if name != "val"}
         for name in ("top1", "top5", "mean_class_accuracy") if results["val"] else ():
-            self._curves.add_scalar(f"val/{name}", results["val"][name], self.epoch)
-        self._curves.flush()
+            scalars[f"val/{name}"] = results["val"][name]
+        self._curves.add(self.epoch, scalars)
 
 
 def _as_tensor(content: bytes) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from tsm.data.atomic import PARTIAL_FILES
 from tsm.data.catalog import Splits
 from tsm.errors import TSMError
 from tsm.training.checkpoint import fixed_settings, require_same_origin
-from tsm.training.distributed import first_only, rank
+from tsm.training.curves import CURVES_FILES
+from tsm.training.distributed import first_only
+from tsm.training.lock import LOCK_FILE, locked
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
-CURVES_FILES = "events.out.tfevents.*"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
 SPLIT_FILE = "split.json"
@@ -32,72 +33,74 @@ def unused_folder(name: str) -> Path:
 
 
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or _contents(folder)):
         raise TSMError(f"{folder} exists and is not an empty folder; choose another with --out")
 
 
 @contextmanager
 def open_run(folder: Path, config: Config, resume: bool) -> Iterator[None]:
     """Claims `folder`, and gives it up again if the run fails before it has anything to keep."""
-    existed = folder.exists()
-    first_only(lambda: _reopen(folder, config) if resume else _claim(folder, config))
-    try:
+
+    def claim() -> None:
+        ending.enter_context(locked(folder))
+        (_reopen if resume else _start)(folder, config)
+        ending.callback(_abandon, folder)
+
+    with ExitStack() as ending:
+        first_only(claim)
         yield
-    finally:
-        if rank() == 0 and not any((folder / f).exists() for f in (CHECKPOINT_FILE, MODEL_FILE)):
-            for file in _preliminaries(folder):
-                file.unlink()
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
 
 
-def _claim(folder: Path, config: Config) -> None:
+def _start(folder: Path, config: Config) -> None:
     if (folder / CHECKPOINT_FILE).exists():
         raise TSMError(
             f"{folder} exists and is not an empty folder; --resume continues the run in it, "
             "or choose another with --out"
         )
     require_unused(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Exclusive, so that of two runs started together only one gets the folder.
-        (folder / CONFIG_FILE).touch(exist_ok=False)
-    except OSError as error:
-        message = f"cannot start a run in {folder}: {error.strerror}; choose another with --out"
-        raise TSMError(message) from None
-    write_atomically(folder / CONFIG_FILE, config.to_yaml().encode())
+    write_config(folder, config)
 
 
 def _reopen(folder: Path, config: Config) -> None:
     """A run that was killed before its first checkpoint starts afresh."""
+    for file in folder.glob(PARTIAL_FILES):
+        file.unlink()
     if (folder / CHECKPOINT_FILE).exists():
-        for file in folder.glob(PARTIAL_FILES):
-            file.unlink()
         return
-    leftovers, recipe = _preliminaries(folder), folder / CONFIG_FILE
-    if folder.is_dir() and any(folder.iterdir()):
-        if set(folder.iterdir()) - set(leftovers) or not _is_resolved(recipe):
+    if contents := _contents(folder):
+        recipe = folder / CONFIG_FILE
+        if contents - set(_preliminaries(folder)) or not _is_resolved(recipe):
             raise TSMError(
                 f"{folder} has other files but no checkpoint to resume; choose another --out"
             )
-        if recipe.stat().st_size:
-            require_same_origin(folder, fixed_settings(load_config(recipe)), fixed_settings(config))
-    for file in leftovers:
-        file.unlink()
-    _claim(folder, config)
+        require_same_origin(folder, fixed_settings(load_config(recipe)), fixed_settings(config))
+        _abandon(folder)
+    _start(folder, config)
+
+
+def _abandon(folder: Path) -> None:
+    if not any((folder / name).exists() for name in (CHECKPOINT_FILE, MODEL_FILE)):
+        for file in _preliminaries(folder):
+            file.unlink()
+
+
+def _contents(folder: Path) -> set[Path]:
+    return set(folder.iterdir()) - {folder / LOCK_FILE}
 
 
 def _is_resolved(recipe: Path) -> bool:
-    """Whether a run wrote it, or was about to. A user's own recipe must not be replaced."""
-    return recipe.is_file() and (
-        not recipe.stat().st_size or recipe.read_bytes() == load_config(recipe).to_yaml().encode()
-    )
+    """Whether a run wrote it. A user's own recipe must not be replaced."""
+    return recipe.is_file() and recipe.read_bytes() == load_config(recipe).to_yaml().encode()
 
 
 def _preliminaries(folder: Path) -> list[Path]:
     """What a run may have written before its first checkpoint."""
     patterns = SPLIT_FILE, CURVES_FILES, PARTIAL_FILES, CONFIG_FILE
     return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write_atomically(folder / CONFIG_FILE, config.to_yaml().encode())
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:

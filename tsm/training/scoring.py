@@ -74,9 +74,13 @@ class Scorer:
         engine: Engine,
         *,
         backwards: bool = False,
+        strict: bool = True,
         check_stop: Callable[[], None] = lambda: None,
     ) -> Predictions:
-        """With `backwards`, the same views are also played in reverse."""
+        """With `backwards`, the same views are also played in reverse.
+
+        An output that is not finite is an error if `strict`, and otherwise becomes NaN.
+        """
         with explaining_deaths():
             shares = everyone(lambda: self._predict_own(engine, backwards, check_stop))
         found = {index: logits for share in shares for index, logits in share.items()}
@@ -86,6 +90,8 @@ class Scorer:
             )
         rows = sorted(found)
         logits = torch.from_numpy(np.stack([found[row] for row in rows], axis=1))
+        if strict:
+            check_finite(logits)
         return Predictions(self._dataset.classes, self._examples, rows, *logits)
 
     def frames(self, index: int) -> Tensor:
@@ -109,7 +115,9 @@ class Scorer:
         if not outputs:
             return {}
         counts = Counter(owners)
-        views = check_finite(torch.cat(outputs).cpu()).split(list(counts.values()))
+        joined = torch.cat(outputs).cpu()
+        joined[~joined.isfinite().all(-1)] = torch.nan
+        views = joined.split(list(counts.values()))
         return {
             index: average_views(logits, self._average).numpy()
             for index, logits in zip(counts, views, strict=True)

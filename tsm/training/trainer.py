@@ -1,6 +1,5 @@
 """Takes labelled videos to a run folder."""
 
-from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
-from tsm.config import Config, ConfigSource, EvalConfig, load_config
+from tsm.config import Config, ConfigSource, EvalConfig
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
 from tsm.data.catalog import UNSPLIT, Catalog
 from tsm.data.dataset import recipe_dataset, typical_duration
@@ -26,7 +25,7 @@ from tsm.training.checkpoint import describe_origin
 from tsm.training.distributed import everyone, first_only, join, processes, rank
 from tsm.training.loop import Loop
 from tsm.training.metrics import describe_scores
-from tsm.training.network import build_network, start_training
+from tsm.training.network import build_network, resolve_config, start_training
 from tsm.training.progress import say
 from tsm.training.record import Record
 from tsm.training.report import REPORT_FILE, write_report
@@ -34,7 +33,7 @@ from tsm.training.scoring import Scorer
 from tsm.training.stopping import explaining_memory
 from tsm.training.tables import write_tables
 
-LESS_MEMORY = "halve --train.batch_size and double --train.accumulate, for steps of the same size"
+LESS_MEMORY = "start a new run with half the --train.batch_size and twice the --train.accumulate"
 
 
 def train(
@@ -55,7 +54,7 @@ def train(
             being in the data's order. It ends up with the weights that were saved.
         resume: Continue the run in `out` from its checkpoint, or start it if there is none.
     """
-    config, data = load_config(config), Path(data)
+    config, data = resolve_config(config), Path(data)
     if resume and out is None:
         raise ArgumentError("--resume needs --out, the folder of the run to continue")
     if model is not None and config.model.start_from:
@@ -67,7 +66,10 @@ def train(
         catalog, skipped = skip_missing(choose_splits(data, config, folder), config)
         torch.manual_seed(config.train.seed)
         if model is None:
-            model = build_network(config.model, catalog.classes)
+            network = config.model
+            if (folder / run_folder.CHECKPOINT_FILE).exists():  # which has all the weights
+                network = replace(network, pretrained=False)
+            model = build_network(network, catalog.classes)
         if rank():  # for its own dropout and mixing
             torch.manual_seed(config.train.seed + rank())
         place(model, device)
@@ -110,8 +112,9 @@ def _fit(
 
     _announce(model, catalog, config, device)
     origin = describe_origin(config, catalog, processes())
-    with closing(Record(out, info, origin, device)) as record:
-        Loop(model, dataset, validation, transform, skipped, config, record).run()
+    record = Record(out, info, origin, device)
+    Loop(model, dataset, validation, transform, skipped, config, record).run()
+    first_only(lambda: run_folder.write_config(out, config))  # resuming may have changed some
     del validation  # and its workers
     load_model(out, model)
     say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
@@ -216,5 +219,7 @@ def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.
         say(f"{processes()} processes train together.")
     if isinstance(model, TSM):
         say(model.describe(device))
+    if late := [epoch for epoch in config.train.lr_drops if epoch >= config.train.epochs]:
+        say(f"The run ends before the rate drops after epochs {late}; see --train.lr_drops.")
     if "val" not in splits:
         say("There are no validation videos, so the last epoch will be the model.")
