@@ -4,13 +4,12 @@ model:
   backbone: resnet18.a1_in1k
   num_segments: 16
 data:
-  crop_scale: [0.65, 1.0]
+  crop_scale: [0.5, 1.0]
   jitter: 0.2
   group: '_s(\d+)_'
 train:
   epochs: 80
   batch_size: 16
   lr: 0.002
-  mixup: 0.2
 eval:
   clips: 2
