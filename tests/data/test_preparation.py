@@ -123,6 +123,30 @@ def test_the_estimate_is_near_and_a_full_disk_is_refused(prepare, data, out, mon
     assert estimate == pytest.approx(written, rel=0.15)
 
 
+def test_a_large_video_among_small_ones_does_not_upset_the_estimate(prepare, data, out):
+    for number in range(40):
+        shutil.copy(data / "test/b/1.MOV", data / f"test/b/copy{number}.mov")
+    with (data / "train/a/1.mp4").open("ab") as file:  # as a sound track would
+        file.write((2**20).to_bytes(4) + b"free" + bytes(2**20 - 8))
+    estimate = Preparation(read_catalog(data), out, PLAIN, workers=0).estimate_bytes()
+    prepare()
+    written = sum(file.stat().st_size for file in out.rglob("*.frames"))
+    assert estimate == pytest.approx(written, rel=0.5)
+
+
+def test_the_copies_that_are_replaced_count_as_room(prepare, monkeypatch):
+    prepare()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    assert prepare("--quality", "50")[0] == 0
+
+
+def test_prepared_data_is_not_prepared_over_itself(prepare, out, capsys):
+    prepare()
+    first = inodes(out)
+    assert main(["prepare", str(out / "prepared.json"), str(out), "--short_side", "8"]) == 1
+    assert "from itself" in capsys.readouterr().err and inodes(out) == first
+
+
 def test_other_folders_are_never_written_to(prepare, data, out):
     assert "would become part of" in prepare(out=data / "prepared")[1]
     out.mkdir()

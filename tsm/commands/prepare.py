@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int:
     needed = job.estimate_bytes()
     free = shutil.disk_usage(next(filter(Path.exists, [out, *out.absolute().parents]))).free
     space = f"about {decimal(needed)}, and {decimal(free)} are free"
-    if needed > free:
+    if needed > free + job.outdated_bytes():
         raise TSMError(f"{out} needs {space}; lower --fps, --short_side or --quality")
     say(f"{job.up_to_date} videos are up to date. The other {len(job.pending)} need {space}.")
 

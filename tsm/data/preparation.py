@@ -1,6 +1,7 @@
 """Decodes a dataset once, into files that are cheap to sample."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -27,6 +28,8 @@ class Preparation:
         self, catalog: Catalog, out: Path, encoding: Encoding, workers: int | None
     ) -> None:
         _check_destination(out)
+        if catalog.prepared and out.resolve() == catalog.root.resolve():
+            raise TSMError(f"{out} cannot be prepared from itself; choose another OUT")
         self._catalog, self._out, self._encoding, self._workers = catalog, out, encoding, workers
         names = catalog.names()
         sizes = dict(map_unordered(self._stale_bytes, names, workers, chunk=256))
@@ -37,10 +40,20 @@ class Preparation:
     def estimate_bytes(self) -> int:
         """Scales the sources' size by what some frames of some videos come to."""
         names = [name for name, size in self.pending.items() if size]
-        probes = names[:: -(-len(names) // PROBED_VIDEOS) or 1]
-        sizes = {n: size for n, size in map_unordered(self._probe, probes, self._workers) if size}
-        probed = sum(self.pending[name] for name in sizes)
-        return round(sum(sizes.values()) * sum(self.pending.values()) / max(probed, 1))
+        if len(names) <= PROBED_VIDEOS:
+            return round(sum(size for _, size in map_unordered(self._probe, names, self._workers)))
+        # Each probe stands for an equal share of the bytes, so a huge recording is never missed.
+        ends = np.cumsum([self.pending[name] for name in names])
+        share = int(ends[-1]) / PROBED_VIDEOS
+        places = ends.searchsorted(share * (np.arange(PROBED_VIDEOS) + 0.5))
+        probes = Counter(names[place] for place in places)
+        sizes = map_unordered(self._probe, list(probes), self._workers)
+        return round(sum(size / self.pending[name] * share * probes[name] for name, size in sizes))
+
+    def outdated_bytes(self) -> int:
+        """Of the copies that `run` replaces."""
+        copies = (self._out / prepared_name(name) for name, size in self.pending.items() if size)
+        return sum(copy.stat().st_size for copy in copies if copy.exists())
 
     def run(self) -> Iterator[VideoError | None]:
         """Yields once for each pending video: None, or why it could not be read."""
