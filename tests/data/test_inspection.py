@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import av
@@ -75,3 +77,28 @@ def test_the_contact_sheet_shows_the_training_clips(inspect, tmp_path):
     pixels = np.asarray(Image.open(tmp_path / "sheet.png").convert("RGB"))
     blue, red = ((np.abs(pixels - COLOURS[c]).max(-1) < 40).mean() for c in ("blue", "red"))
     assert red > 0.15 and blue == pytest.approx(2 * red, rel=0.1)
+
+
+def test_a_clip_past_the_end_does_not_hide_its_recording(inspect, tmp_path):
+    rows = "blue/s0.mp4,a,train,0,1\nblue/s0.mp4,a,val,0,2\nblue/s0.mp4,a,val,7,8"
+    (tmp_path / "a.csv").write_text(f"path,label,split,start,end\n{rows}")
+    report = json.loads(inspect(str(tmp_path / "a.csv"), "--data.root=.", "--json"))
+    assert report["errors"][0].endswith("the video ends at 2 s (1 of its 3 clips fail)")
+    assert report["seconds"] == {"min": 1, "median": 1.5, "max": 2}
+    assert report["leaks"] == [{"train": ["blue/s0.mp4"], "val": ["blue/s0.mp4"]}]
+
+
+def test_copies_that_an_automatic_split_could_divide(inspect, tmp_path):
+    rows = "red/s0.mp4,a\ncopy.mp4,a\nblue/s0.mp4,b\nblue/s0.mp4,b"
+    (tmp_path / "a.csv").write_text(f"path,label\n{rows}")
+    report = json.loads(inspect(str(tmp_path / "a.csv"), "--data.root=.", "--json"))
+    assert report["leaks"] == [{"all": ["copy.mp4", "red/s0.mp4"]}]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+@pytest.mark.filterwarnings("error")
+def test_names_in_any_script_or_encoding(inspect, tmp_path):
+    (tmp_path / "\u52d5").mkdir()
+    for name in "a.mp4", os.fsdecode(b"caf\xe9.mp4"):
+        shutil.copy("copy.mp4", tmp_path / "\u52d5" / name)
+    assert r"caf\udce9.mp4" in inspect(str(tmp_path), "--sheet", str(tmp_path / "sheet.png"))

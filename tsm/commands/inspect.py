@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> int:
         for _ in inspection.run():
             bar.advance(1)
     report = inspection.report()
-    print(json.dumps(report) if arguments.get("json") else "\n".join(_describe(report)))
+    text = json.dumps(report) if arguments.get("json") else "\n".join(_describe(report))
+    print(text.encode(errors="backslashreplace").decode())  # a file's name may not be UTF-8
     if sheet:
         from tsm.data.contact_sheet import save_contact_sheet
 
@@ -55,7 +56,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     if sizes := report["sizes"]:
         yield f"sizes: {_some([f'{size} ({count})' for size, count in sizes.items()])}"
     leaks = [
-        " = ".join(f"{paths[0]} ({split})" for split, paths in leak.items())
+        " = ".join(f"{path} ({split})" for split, paths in leak.items() for path in paths[:2])
         for leak in report["leaks"]
     ]
     for title, lines, remark in [
@@ -74,7 +75,8 @@ def _balance(counts: dict[str, int] | None, classes: list[str]) -> str:
     if counts is None:
         return "without labels"
     rarest, commonest = (pick(counts, key=counts.__getitem__) for pick in (min, max))
-    text = f"from {counts[rarest]} ({rarest}) to {counts[commonest]} ({commonest}) a class"
+    extremes = f"from {counts[rarest]} ({rarest}) to {counts[commonest]} ({commonest})"
+    text = f"{counts[rarest] if rarest == commonest else extremes} a class"
     unknown = sorted(counts.keys() - set(classes))
     return f"{text}; classes that training lacks: {_some(unknown)}" if unknown else text
 

@@ -1,19 +1,23 @@
 """A picture of clips as a model sees them."""
 
+import math
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from torch.nn.functional import pad
 
 from tsm.config import Config
 from tsm.data.atomic import replacing
 from tsm.data.batch import BatchTransform, collate
-from tsm.data.catalog import UNSPLIT, Catalog
+from tsm.data.catalog import UNSPLIT, Catalog, Example
 from tsm.data.dataset import recipe_dataset
 from tsm.errors import TSMError, VideoError
 
 CLIPS = 12
+GAP = 0.01  # of a frame's width
 INCHES_A_FRAME = 1.5
 INCHES_A_TITLE = 0.3
 
@@ -28,8 +32,11 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
     for index in np.random.default_rng(config.train.seed).permutation(len(dataset)).tolist():
         with suppress(VideoError):
             (clip,), (label,) = transform(collate([dataset[index]]))
-            strip = clip.permute(2, 0, 3, 1).flatten(1, 2).clamp(0, 1)
-            rows.append((f"{dataset.classes[label]}: {dataset.paths[index].name}", strip.numpy()))
+            spaced = pad(clip.clamp(0, 1), (0, max(round(GAP * clip.shape[-1]), 1)), value=1)
+            strip = spaced.permute(2, 0, 3, 1).flatten(1, 2).numpy()
+            rows.append(
+                (f"{dataset.classes[label]}: {_caption(catalog.splits[split][index])}", strip)
+            )
         if len(rows) == CLIPS:
             break
     if not rows:
@@ -41,7 +48,16 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
         figure.subplots(len(rows), squeeze=False).flat, rows, strict=True
     ):
         axes.imshow(strip)
-        axes.set_title(title, loc="left", fontsize=9, parse_math=False)
+        # A name on the disk may not be UTF-8.
+        axes.set_title(
+            title.encode(errors="replace").decode(), loc="left", fontsize=9, parse_math=False
+        )
         axes.set_axis_off()
-    with replacing(path) as file:
+    with replacing(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         figure.savefig(file, format=path.suffix[1:].lower())
+
+
+def _caption(example: Example) -> str:
+    name, _, start, end = example
+    return name if end == math.inf else f"{name}, {start:g} to {end:g} s"

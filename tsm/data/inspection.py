@@ -1,13 +1,13 @@
 """Looks through a dataset for what would spoil a training run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
 from tsm.config import DataConfig
-from tsm.data.catalog import Catalog, Example
-from tsm.data.video import open_video
+from tsm.data.catalog import UNSPLIT, Catalog, Example
+from tsm.data.video import Video, open_video
 from tsm.data.workers import map_unordered
 from tsm.errors import VideoError
 
@@ -16,10 +16,11 @@ class Probe(NamedTuple):
     """What one video turned out to be."""
 
     error: str | None = None
-    size: str = ""
+    """Why it cannot be read, or else why one of its clips cannot."""
     frames: tuple[int, ...] = ()
     """For each of its clips, as is `seconds`."""
     seconds: tuple[float, ...] = ()
+    size: str = ""
     is_hdr: bool = False
     digest: bytes = b""
 
@@ -45,7 +46,7 @@ class Inspection:
     def report(self) -> dict[str, Any]:
         catalog = self._catalog
         probes = {str(catalog.path_of(name)): self._probes[name] for name in self.present}
-        readable = [probe for probe in probes.values() if not probe.error]
+        readable = [probe for probe in probes.values() if probe.size]
         return {
             "classes": catalog.classes,
             "splits": {split: len(examples) for split, examples in catalog.splits.items()},
@@ -68,15 +69,12 @@ class Inspection:
         path, examples = self._catalog.path_of(name), [e for _, e in self._clips[name]]
         try:
             with open_video(path, decoder=self._config.decoder) as video:
-                spans = [video.frames_between(e.start, e.end) for e in examples]
                 last = len(video) - 1
                 _, height, width, _ = video.read([0, last // 2, last]).shape
                 digest = video.digest()
         except (OSError, VideoError) as error:
             return Probe(str(error))
-        seconds = [min(e.end, video.duration) - e.start for e in examples if video.duration]
-        frames = tuple(map(len, spans))
-        return Probe(None, f"{width}x{height}", frames, tuple(seconds), video.is_hdr, digest)
+        return Probe(*_measure(video, examples), f"{width}x{height}", video.is_hdr, digest)
 
     def _leaks(self) -> Iterator[dict[str, list[str]]]:
         """The paths, by split, of each content of which some stretch is in more than one split."""
@@ -84,20 +82,42 @@ class Inspection:
         for name in self.present:
             if digest := self._probes[name].digest:
                 twins[digest] += self._clips[name]
+        # Training divides a lone split by file, so each of its files may land on either side.
+        by_file = self._catalog.labelled_splits().keys() in ({"train"}, {UNSPLIT})
         for clips in twins.values():
-            ends: dict[str, float] = {}
-            overlaps = False
-            for split, example in sorted(clips, key=lambda clip: clip[1].start):
-                overlaps |= any(end > example.start for s, end in ends.items() if s != split)
-                ends[split] = max(ends.get(split, 0), example.end)
-            if overlaps:
-                yield {
-                    split: sorted(
-                        {str(self._catalog.path_of(e.name)) for s, e in clips if s == split}
-                    )
+            if _overlap([((split, e.name if by_file else ""), e) for split, e in clips]):
+                paths = {
+                    split: {str(self._catalog.path_of(e.name)) for s, e in clips if s == split}
                     for split in self._catalog.splits
-                    if split in ends
                 }
+                yield {split: sorted(found) for split, found in paths.items() if found}
+
+
+def _measure(
+    video: Video, examples: list[Example]
+) -> tuple[str | None, tuple[int, ...], tuple[float, ...]]:
+    """The first fields of a `Probe`. A clip at fault does not hide the others of its recording."""
+    errors, frames, seconds = [], [], []
+    for _, _, start, end in examples:
+        try:
+            frames.append(len(video.frames_between(start, end)))
+        except VideoError as error:
+            errors.append(error)
+            continue
+        if video.duration:
+            seconds.append(min(end, video.duration) - start)
+    fault = f"{errors[0]} ({len(errors)} of its {len(examples)} clips fail)" if errors else None
+    return fault, tuple(frames), tuple(seconds)
+
+
+def _overlap(clips: list[tuple[Hashable, Example]]) -> bool:
+    """Whether clips on different sides share a stretch of time."""
+    ends: dict[Hashable, float] = {}
+    for side, example in sorted(clips, key=lambda clip: clip[1].start):
+        if any(end > example.start for other, end in ends.items() if other != side):
+            return True
+        ends[side] = max(ends.get(side, 0), example.end)
+    return False
 
 
 def _spread(values: list[float]) -> dict[str, float] | None:
