@@ -46,6 +46,7 @@ def read(tmp_path):
         CLEAN.replace("end\n", "end,notes\n").replace("62", '62,"two\nlines, one note"'),
         CLEAN.replace("62\n", "62\npath,label,start,end\n"),
         CLEAN.replace("clap,,\n", "clap"),
+        CLEAN.replace("path", '"who, where",path').replace("clips/", "Ann,clips/"),
     ],
 )
 def test_tables_as_people_save_them(read, text):
@@ -59,6 +60,7 @@ def test_tables_as_people_save_them(read, text):
     [
         (CLEAN.encode("cp1252"), "line 3: this is not UTF-8"),
         (CLEAN.replace("wave", ""), "line 2: the label is missing"),
+        (CLEAN.replace("wave", "#N/A"), "line 2: the label '#N/A' marks a missing value"),
         (CLEAN.replace("clap", "Wave"), "line 3: the label 'Wave' was spelt 'wave'"),
         (CLEAN.replace("1.5", "1,5"), "line 2: there are 5 cells"),
         (CLEAN.replace("wave", '"wave'), "line 2: a quote is left open"),
@@ -94,6 +96,53 @@ def test_a_split_column_and_a_test_split_without_labels(read):
     assert catalog.missing() == {"a", "b.mp4", "c.mp4", "d"}
     with pytest.raises(TSMError, match="test split has no labels"):
         catalog.select("test")
+
+
+def test_whole_numbers_with_a_point_are_the_same_classes(read):
+    assert read("path,label\na,10.0\nb,2.0\nc,2").classes == ["2", "10"]
+
+
+def test_times_under_unknown_names_are_noticed(read, caplog):
+    read("path,label,in,out\na.mp4,wave,1,2\nb.mp4,clap,1,2\na.mp4,clap,3,4")
+    assert "line 4: a.mp4 had another label before" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.csv": CLEAN, "val.csv": "path,label\n"},
+        {"train.txt": "a.mp4 0", "val.txt": "\n"},
+        {"classInd.txt": "1 a", "trainlist01.txt": "a/1.avi 1", "testlist01.txt": ""},
+    ],
+)
+def test_an_empty_split_is_an_error(read, files):
+    with pytest.raises(TSMError, match=f"{list(files)[-1]} lists no videos"):
+        read(files)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"wave, then bow",\n3 point shot,\n,\n',
+        "1 wave, then bow\n2 3 point shot",
+        '1,3 point shot\n0,"wave, then bow"',
+        "0\twave, then bow\r\n1\t3 point shot",
+    ],
+)
+def test_classes_as_people_list_them(read, text):
+    catalog = read({"train.txt": "a.mp4 0\nb.mp4 1", "classes.txt": text})
+    assert catalog.classes == ["wave, then bow", "3 point shot"]
+
+
+def test_numbers_that_do_not_count_the_classes_are_part_of_their_names(read):
+    catalog = read({"train.txt": "a.mp4 0\nb.mp4 1", "classes.txt": "360 flip\n180 spin"})
+    assert catalog.classes == ["360 flip", "180 spin"]
+
+
+@pytest.mark.parametrize(("last", "labels"), [(0, [None, None]), (1, ["0", "1"])])
+def test_the_papers_test_list_of_zeros_has_no_labels(read, last, labels):
+    files = {"train_videofolder.txt": "a 9 0\nb 9 1", "test_videofolder.txt": f"c 9 0\nd 9 {last}"}
+    assert [example.label for example in read(files).splits["test"]] == labels
 
 
 def test_the_lists_of_the_papers_code(read, tmp_path):
@@ -164,6 +213,22 @@ def test_official_files_find_their_videos_at_any_depth_and_in_any_form(read, tmp
         "train": [Example("frames/7", "Clap")],
         "test": [Example(f"clips/{test_video}", "Zoom")],
     }
+
+
+def test_a_video_is_never_taken_from_another_class(read, tmp_path, caplog):
+    for name in "videos/Clap/1.avi", "videos/Zoom/1.avi", "videos/Clap/2.avi":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).with_suffix(".jpg").touch()
+        (tmp_path / name).touch()
+    rows = "Clap/1.avi 2\nZoom/1.avi 1\nZoom/2.avi 1"
+    catalog = read({"classInd.txt": "1 Zoom\n2 Clap", "trainlist01.txt": rows})
+    assert catalog.names() == ["videos/Clap/1.avi", "videos/Zoom/1.avi", "Zoom/2.avi"]
+    assert not caplog.text
+
+
+def test_a_fold_that_chooses_nothing_is_noticed(read, caplog):
+    read(CLEAN, fold=2)
+    assert "--data.fold 2 has no effect" in caplog.text
 
 
 def test_another_fold(read):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.data.numbered_videos import MANIFEST
 from tsm import TSMError
 from tsm.data.sources import read_catalog
 
@@ -37,8 +38,8 @@ def test_train_can_be_a_class(find):
     }
 
 
-def test_both_spellings_of_an_accent_are_one_class(find):
-    splits = find("train/caf\u00e9/1.mp4", "test/cafe\u0301/2.mp4")
+def test_the_spelling_of_accents_and_stray_spaces_make_no_class(find):
+    splits = find("train/caf\u00e9/1.mp4", "test/cafe\u0301 /2.mp4")
     assert splits["train"][0][1] == splits["test"][0][1] == "caf\u00e9"
 
 
@@ -61,3 +62,22 @@ def test_what_is_left_out_is_named(find, caplog):
 def test_other_layouts_are_errors(find, names, message):
     with pytest.raises(TSMError, match=message):
         find(*names)
+
+
+def test_images_beside_videos_are_not_frames(find):
+    names = ["train/a/1.mp4", "train/a/1.jpg", "train/b/day/IMG_2.MOV", "train/b/day/IMG_1.JPG"]
+    names += ["test/a/3.mp4", "test/a/3.jpg", "train/b/ann/portrait.png", "train/b/ann/x/1.JPG"]
+    assert find(*names, "train/b/ann/x/._1.mp4") == {
+        "train": [("train/a/1.mp4", "a"), ("train/b/ann/x", "b"), ("train/b/day/IMG_2.MOV", "b")],
+        "test": [("test/a/3.mp4", "a")],
+    }
+
+
+def test_every_format_that_is_read_is_found(find):
+    names = [*MANIFEST, "a.dv", "a.ivf", "a.y4m"]
+    assert len(find(*(f"a/{name}" for name in names))["all"]) == len(names)
+
+
+def test_a_table_that_is_passed_over_is_named(find, caplog):
+    assert list(find("day1/1.mp4", "day2/2.mp4", "labels.csv")) == ["all"]
+    assert "labels.csv: give it as DATA" in caplog.text

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from tests.data.numbered_videos import BROKEN, FIXTURES, MANIFEST, assert_shows, picture
+from tests.data.numbered_videos import BROKEN, FIXTURES, assert_shows, picture
 from tsm.data.prepared_video import Encoding, write_prepared
-from tsm.data.video import is_video, open_video
+from tsm.data.video import open_video
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 
 CLIP = FIXTURES / "bt601.mp4"
@@ -145,16 +145,3 @@ def test_playlist_is_not_followed(text, name, decoder, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(VideoError, match=f"{name}: not a video"):
         open_video(tmp_path / name, decoder=decoder)
-
-
-def test_is_video(tmp_path, folder):
-    assert all(is_video(FIXTURES / name) for name in MANIFEST)
-    assert is_video("CLIP.MP4")
-    assert is_video(folder)
-    assert not any(map(is_video, ["._clip.mp4", ".DS_Store", "notes.txt", folder / "0.png"]))
-
-    (tmp_path / "class.mp4" / "clip").mkdir(parents=True)
-    (tmp_path / "class.mp4" / "clip" / "1.JPG").touch()
-    (tmp_path / "class.mp4" / "._1.jpg").touch()
-    assert is_video(tmp_path / "class.mp4" / "clip")
-    assert not is_video(tmp_path / "class.mp4")

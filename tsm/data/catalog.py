@@ -86,6 +86,8 @@ class Catalog:
                 known = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
                 close = get_close_matches(str(label), classes, n=1)
                 remedy = f"did you mean {close[0]!r}?" if close else "rename or remove the class"
+                if str(label).isdecimal() and not classes[0].isdecimal():
+                    remedy = "a classes.txt beside a list gives its numbers their names"
                 raise TSMError(
                     f"{self.path_of(name)} is of class {label!r}, which is not one of the model's "
                     f"({known}); {remedy}"

@@ -2,17 +2,27 @@
 
 import logging
 import os
-import unicodedata
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Example, labels_to_learn, ordered
-from tsm.data.video import has_video_suffix, is_video
+from tsm.data.annotations.text import clean_label
+from tsm.data.catalog import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    Catalog,
+    Example,
+    labels_to_learn,
+    list_folder,
+    ordered,
+)
+from tsm.data.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, has_video_suffix
 from tsm.errors import TSMError
 
 log = logging.getLogger(__name__)
 
 LAYOUT = "expected CLASS/VIDEO, or the same under train/, val/ and test/"
+VIDEO_ENDINGS = tuple(VIDEO_SUFFIXES)
 
 Entry = os.DirEntry[str]
 
@@ -47,12 +57,20 @@ def visible_entries(folder: Path | Entry) -> list[Entry]:
     return sorted(visible, key=lambda entry: entry.name)
 
 
+def holds_frames(folder: Entry) -> bool:
+    """Images beside a video file are its thumbnails, or a phone's photos."""
+    names = [name.lower() for name in list_folder(Path(folder)) if name[0] != "."]
+    return not any(name.endswith(VIDEO_ENDINGS) for name in names) and any(
+        name.endswith(IMAGE_SUFFIXES) and re.search(r"\d", name) for name in names
+    )
+
+
 def _is_split_folder(entry: Entry) -> bool:
     # "train" can be a class too, but a class holds videos where a split holds folders of them.
     return (
         entry.name.lower() in SPLIT_NAMES
         and entry.is_dir()
-        and any(child.is_dir() and not is_video(child) for child in visible_entries(entry))
+        and any(child.is_dir() and not holds_frames(child) for child in visible_entries(entry))
     )
 
 
@@ -60,8 +78,7 @@ def _examples(root: Path, prefix: str) -> list[Example]:
     examples, entries = [], visible_entries(root / prefix)
     _warn_of_strays(root / prefix, [entry for entry in entries if not entry.is_dir()])
     for folder in filter(os.DirEntry.is_dir, entries):
-        # macOS and Linux may spell one accented name with different code points.
-        label = unicodedata.normalize("NFC", folder.name)
+        label = clean_label(folder.name)
         names = _videos(visible_entries(folder), f"{prefix}{folder.name}/")
         if not (found := [Example(name, label) for name in names]):
             log.warning("Ignoring %s: it holds no videos.", folder.path)
@@ -71,7 +88,7 @@ def _examples(root: Path, prefix: str) -> list[Example]:
 
 def _videos(entries: list[Entry], prefix: str) -> Iterator[str]:
     for entry in entries:
-        if is_video(entry) if entry.is_dir() else has_video_suffix(entry.name):
+        if holds_frames(entry) if entry.is_dir() else has_video_suffix(entry.name):
             yield prefix + entry.name
         elif entry.is_dir():
             yield from _videos(visible_entries(entry), f"{prefix}{entry.name}/")

@@ -33,28 +33,32 @@ def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) ->
     data, config = Path(data), config or DataConfig()
     if data.is_file() and data.name == MANIFEST:
         data = data.parent
-    if data.is_dir():
-        if (data / MANIFEST).exists():
-            return read_manifest(data)
-        if not (files := _annotation_files(data, config.fold)):
-            return read_class_folders(data)
+    if prepared := (data / MANIFEST).exists():
+        files = {}
+    elif data.is_dir():
+        files = _annotation_files(data, config.fold)
     elif data.is_file() and not has_video_suffix(data.name):
         files = {data: UNSPLIT}
     else:
         raise TSMError(f"{data} is not a folder or an annotation file")
+    if config.fold != 1 and not any(FOLD.search(file.name) for file in files.keys() - {data}):
+        log.warning("--data.fold %d has no effect: %s has no folds to choose.", config.fold, data)
+    if files:
+        return _read_annotations(data, files, config)
+    return read_manifest(data) if prepared else read_class_folders(data)
 
+
+def _read_annotations(data: Path, files: dict[Path, str], config: DataConfig) -> Catalog:
     root = next(iter(files)).parent if config.root is None else Path(config.root).expanduser()
     if not root.is_dir():
         raise TSMError(f"data.root {root} is not a folder")
     try:
         catalog = _read_official(files, root) or _read_own(files, root)
     except TSMError as error:
-        if data in files:
+        if data in files or not any(entry.is_dir() for entry in visible_entries(data)):
             raise
         hint = f"If class folders give the labels, move the lists out of {data}."
         raise TSMError(f"{error}\n{hint}") from None
-    if not catalog.splits:
-        raise TSMError(f"{data} lists no videos")
     for split, examples in catalog.splits.items():
         if len({example.label is None for example in examples}) > 1:
             raise TSMError(f"{data}: only some videos of the {split} split have a label")
@@ -71,11 +75,12 @@ def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) ->
 def _annotation_files(folder: Path, fold: int) -> dict[Path, str]:
     """Each file, with the split that its name gives. Official files know their own."""
     paths = [Path(entry) for entry in visible_entries(folder) if _may_annotate(entry.name)]
-    files = {path: UNSPLIT for path in paths if official.official_reader(path)} or {
-        path: SPLIT_NAMES[match[1].lower()]
-        for path in paths
-        if (match := SPLIT_FILE.fullmatch(path.name))
-    }
+    if not (files := {path: UNSPLIT for path in paths if official.official_reader(path)}):
+        for path in paths:
+            if match := SPLIT_FILE.fullmatch(path.name):
+                files[path] = SPLIT_NAMES[match[1].lower()]
+            elif path.suffix.lower() in (".csv", ".tsv"):
+                log.warning("Ignoring %s: give it as DATA, or name it as in train.csv.", path)
     chosen = {
         path: split
         for path, split in files.items()
@@ -105,6 +110,8 @@ def _read_official(files: dict[Path, str], root: Path) -> Catalog | None:
         return None
     if other := next((file for file, listing in listings.items() if not listing), None):
         raise TSMError(f"{other} lacks the header of the Kinetics files beside it")
+    if empty := next((file for file, found in listings.items() if found and not found.rows), None):
+        raise TSMError(f"{empty} lists no videos")
     return official.locate(list(filter(None, listings.values())), root)
 
 
@@ -113,11 +120,15 @@ def _read_own(files: dict[Path, str], root: Path) -> Catalog:
     locator, names, numbered = Locator(root), None, False
     for file, split in files.items():
         if table := find_clip_table(file, split):
-            for row_split, example in read_clips(table, split, locator):
-                splits[row_split].append(example)
+            rows = read_clips(table, split, locator)
         else:
             names, numbered = classes_beside(file), True
-            splits[split] += read_list(file, names, locator)
+            rows = ((split, example) for example in read_list(file, names, locator))
+        listed = sum(map(len, splits.values()))
+        for row_split, example in rows:
+            splits[row_split].append(example)
+        if sum(map(len, splits.values())) == listed:
+            raise TSMError(f"{file} lists no videos")
     splits = ordered(splits)
     labels = labels_to_learn(splits)
     if names is None and labels and all(map(str.isdecimal, labels)):

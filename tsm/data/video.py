@@ -19,7 +19,7 @@ PREPARED_SUFFIX = ".frames"
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".gif", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv"}
     | {".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
-    | {PREPARED_SUFFIX}
+    | {".3g2", ".divx", ".dv", ".f4v", ".ivf", ".m2v", ".qt", ".y4m", PREPARED_SUFFIX}
 )
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
 
@@ -167,14 +167,6 @@ def check_frame_size(path: Path, width: int, height: int) -> None:
 def shrunk_size(width: int, height: int, short_side: int) -> tuple[int, int]:
     scale = min(1, short_side / min(width, height))
     return round(width * scale), round(height * scale)
-
-
-def is_video(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is named like a video file, or is a folder that directly holds images."""
-    path = Path(path)
-    if path.name.startswith("."):
-        return False
-    return any(image_names(path)) if path.is_dir() else has_video_suffix(path.name)
 
 
 def has_video_suffix(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The lists of the TSM paper's code and of MMAction2: VIDEO LABEL, or FOLDER FRAMES LABEL."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +10,16 @@ from tsm.data.annotations.text import bad_line, numbered_lines
 from tsm.data.catalog import Example
 from tsm.data.video import has_video_suffix
 
+log = logging.getLogger(__name__)
+
 FORMS = (
     "expected VIDEO LABEL or FOLDER FRAMES LABEL with a numeric label, "
     "or a header with path and label columns"
 )
 INTEGER = re.compile(r"-?[0-9]{1,9}")
 NO_LABEL = -1
+# The paper's code writes 0 where a test label is not published.
+PAPER_TEST_LIST = "test_videofolder.txt"
 MAX_CLASSES = 100_000
 
 
@@ -23,7 +28,10 @@ def read_list(file: Path, classes: list[str] | None, locator: Locator) -> Iterat
     rows = [(number, line, _numbers_at_end(line)) for number, line in numbered_lines(file)]
     # A path may itself end in a space and a number, so the row with the fewest decides.
     columns = min((count for _, _, count in rows if count), default=0)
-    labelled = None
+    labelled, blank = None, NO_LABEL
+    if file.name == PAPER_TEST_LIST and {line.split()[-1] for _, line, _ in rows} == {"0"}:
+        log.warning("Taking %s for a split without labels, since every row has the label 0.", file)
+        blank = 0
     for number, line, count in rows:
         try:
             if not count:
@@ -36,9 +44,9 @@ def read_list(file: Path, classes: list[str] | None, locator: Locator) -> Iterat
                 raise ValueError(f"{cause}; {FORMS}")
             if columns > (1 if has_video_suffix(path) else 2):
                 raise ValueError(f"several labels and frame offsets are not supported; {FORMS}")
-            if labelled not in (None, label != NO_LABEL):
+            if labelled not in (None, label != blank):
                 raise ValueError(f"either every row has the label {NO_LABEL}, or none")
-            labelled = label != NO_LABEL
+            labelled = label != blank
             yield Example(name, _class_name(label, classes) if labelled else None)
         except ValueError as error:
             raise bad_line(file, number, error) from None

@@ -5,15 +5,11 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import islice
 from pathlib import Path
 
 from tsm.data.catalog import list_folder
-from tsm.data.class_folders import Entry, visible_entries
-from tsm.data.video import has_video_suffix, image_names
-
-# A folder with this many images holds frames, and is not searched for videos.
-FEWEST_FRAMES = 3
+from tsm.data.class_folders import Entry, holds_frames, visible_entries
+from tsm.data.video import has_video_suffix
 
 
 class Locator:
@@ -74,7 +70,7 @@ def find_by_stem(root: Path, stems: Collection[str]) -> dict[str, list[str]]:
                     yield stem, prefix + entry.name
             elif entry.name in stems:
                 yield entry.name, prefix + entry.name
-            elif len(list(islice(image_names(Path(entry)), FEWEST_FRAMES))) < FEWEST_FRAMES:
+            elif not holds_frames(entry):
                 yield from search(entry, f"{prefix}{entry.name}/")
 
     found = defaultdict(list)

@@ -70,14 +70,25 @@ def locate(listings: list[Listing], root: Path) -> Catalog:
     rows = [row for listing in listings for row in listing.rows]
     stems = [(stem_of(row.name.rpartition("/")[2]), *row.other_stems) for row in rows]
     found = find_by_stem(root, {stem for choices in stems for stem in choices})
-    if twins := next((names for names in found.values() if len(names) > 1), None):
-        log.warning("Taking %s, not %s, and so on; --data.root chooses a copy.", *twins[:2])
+    class_folders = {_folder_of(row.name) for row in rows} - {""}
     splits: Splits = defaultdict(list)
+    twins: list[str] = []
     for row, choices in zip(rows, stems, strict=True):
-        name = next((found[stem][0] for stem in choices if stem in found), row.name)
-        splits[row.split].append(Example(name, row.label))
+        names = next((found[stem] for stem in choices if stem in found), [])
+        if own := _folder_of(row.name):
+            # In a dataset of one's own in this layout, each class may have a 1.avi.
+            names = [n for n in names if (at := _folder_of(n)) == own or at not in class_folders]
+        if len(names) > 1:
+            twins = twins or names
+        splits[row.split].append(Example(names[0] if names else row.name, row.label))
+    if twins:
+        log.warning("Taking %s, not %s, and so on; --data.root chooses a copy.", *twins[:2])
     classes = listings[0].classes or sorted({row.label for row in rows if row.label})
     return Catalog(root, classes, ordered(splits))
+
+
+def _folder_of(name: str) -> str:
+    return name.rpartition("/")[0].rpartition("/")[2]
 
 
 def _read_ucf101(file: Path, split: str) -> Listing:

@@ -75,4 +75,8 @@ def find_table(file: Path, *wanted: Collection[str]) -> Table | None:
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell.casefold()) for cell in line.split(delimiter)]
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:  # a line too long to be a header
+        return []
+    return [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
