@@ -15,13 +15,14 @@ from tsm.data.workers import allowed_cpus
 PARTS = {
     "kernel": input_feed.kernel,
     "train": input_feed.train,
+    "recipe": input_feed.recipe,
     "loader": input_feed.loader,
     "phone": input_feed.phone,
     "hour": input_scale.hour,
     "lists": input_scale.lists,
     "memory": input_scale.memory,
 }
-DEFAULT_PARTS = ["kernel", "train", "loader"]
+DEFAULT_PARTS = ["kernel", "train", "recipe", "loader"]
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
         metavar="PART",
         help=f"any of {', '.join(PARTS)}; by default {', '.join(DEFAULT_PARTS)}",
     )
-    parser.add_argument("--device", default="cuda", help="with cpu, kernel and train are toy-sized")
+    parser.add_argument("--device", default="cuda", help="with cpu, the model is toy-sized")
     parser.add_argument("--workers", type=int, default=max(1, min(allowed_cpus() - 1, 16)))
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():

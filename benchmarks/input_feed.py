@@ -19,7 +19,7 @@ from torchvision.transforms.v2 import functional as transforms
 import tsm
 from benchmarks.timing import gpu_microseconds
 from tsm.cli import main as run_command
-from tsm.config import DataConfig, TrainConfig
+from tsm.config import ConfigSource, DataConfig, load_config
 from tsm.data import BatchTransform, VideoDataset, collate
 from tsm.data.augmentation import random_view
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD
@@ -30,9 +30,10 @@ from tsm.data.sampling import sample_segments
 from tsm.data.skipping import Skipped
 from tsm.data.sources import read_catalog
 from tsm.ops._transform_clips import reference, transform_clips
+from tsm.training.network import build_network
 from tsm.training.step import TrainingStep
 
-SHARE_OF_RESIDENT = 0.9
+SHARE_OF_RESIDENT, RECIPE_SHARE_OF_RESIDENT = 0.9, 0.85
 TIMES_DECORD_PREPARED = 15
 TIMES_DECORD_UNPREPARED = 1.25
 
@@ -146,59 +147,80 @@ def kernel(setup: Setup) -> Findings:
         yield f"{BATCH} clips take {ours:.0f} µs; in PyTorch {plain:.0f} µs", ours < plain
 
 
+class Race:
+    """`tsm train` on prepared data, and then the same step on a batch that stays on the device.
+
+    The warm-up is longer than the loader's queue, which fills while the kernels compile.
+    """
+
+    def __init__(self, setup: Setup, recipe: ConfigSource) -> None:
+        flags = {"model.pretrained": False, "data.val_fraction": 0, "data.workers": setup.workers}
+        flags |= {"train.epochs": 1, "train.lr": 1e-4, "device": str(setup.device)}
+        self._setup, self._steps, self._warm_up = setup, 320, 80
+        if not setup.on_gpu:
+            flags |= {"model.backbone": "resnet18", "data.size": 32, "train.batch_size": 2 * PIECE}
+            self._steps, self._warm_up = 6, 2
+        self.config = config = load_config(recipe, flags)
+        batch_size = config.train.batch_size
+        self.videos = setup.copies(2 * batch_size if setup.on_gpu else 2)
+        self.prepared = repeated(setup.prepare(self.videos), self._steps * batch_size)
+        write_manifest(self.prepared.root, self.prepared, complete=True)
+        self._model = build_network(config.model, self.prepared.classes)
+        self.pace, self._waited = self._train()
+        self.step = TrainingStep(self._model.train(), config.train, setup.device, steps=10**6)
+
+    def _train(self) -> tuple[float, float]:
+        calls, marks, setup = count(1), [], self._setup
+
+        def mark_time(module: torch.nn.Module, _: object) -> None:
+            if module.training and next(calls) in (self._warm_up, self._steps):
+                marks.append(setup.now())
+
+        with self._model.register_forward_pre_hook(mark_time):
+            out = setup.scratch / "run"
+            tsm.train(self.prepared.root, out, config=self.config, model=self._model)
+        clips = (self._steps - self._warm_up) * self.config.train.batch_size
+        (epoch,) = json.loads((out / "metrics.json").read_bytes())["epochs"]
+        return clips / (marks[1] - marks[0]), epoch["data_wait"]
+
+    def findings(self, target: float) -> Findings:
+        setup, batch_size, size = self._setup, self.config.train.batch_size, self.config.data.size
+        yield f"tsm train: {self.pace:.1f} clips/s, {self._waited:.1%} waiting for data", None
+        resident = next(our_batches(setup, repeated(self.prepared, batch_size), batch_size, size))
+        for _ in range(4):
+            self.step(*resident)
+        start = setup.now()
+        for _ in range(self._warm_up):
+            self.step(*resident)
+        best = self._warm_up * batch_size / (setup.now() - start)
+        share = self.pace / best
+        met = share >= target if setup.on_gpu else None
+        yield f"on a resident batch: {best:.1f} clips/s; tsm train reaches {share:.1%} of it", met
+
+
+def recipe(setup: Setup) -> Findings:
+    return Race(setup, "kinetics400_resnet50_8").findings(RECIPE_SHARE_OF_RESIDENT)
+
+
 def train(setup: Setup) -> Findings:
-    """The warm-up is longer than the loader's queue, which fills while the kernels compile."""
-    backbone, size, batch_size, steps, warm_up = (
-        ("resnet50", SIZE, BATCH, 320, 80) if setup.on_gpu else ("resnet18", 32, 2 * PIECE, 6, 2)
-    )
-    videos = setup.copies(2 * batch_size if setup.on_gpu else 2)
-    prepared = repeated(setup.prepare(videos), steps * batch_size)
-    write_manifest(prepared.root, prepared, complete=True)
+    settings = {"model.backbone": "resnet50", "train.batch_size": BATCH}
+    race = Race(setup, settings | {"data.mirror": True, "data.jitter": JITTER})
+    yield from race.findings(SHARE_OF_RESIDENT)
+    batch_size, size = race.config.train.batch_size, race.config.data.size
 
-    model, calls, marks = tsm.TSM(2, backbone, FRAMES), count(1), []
-
-    def mark_time(module: torch.nn.Module, _: object) -> None:
-        if module.training and next(calls) in (warm_up, steps):
-            marks.append(setup.now())
-
-    hook = model.register_forward_pre_hook(mark_time)
-    data = {"size": size, "mirror": True, "jitter": JITTER, "val_fraction": 0}
-    config = {
-        "data": data | {"workers": setup.workers},
-        "train": {"epochs": 1, "batch_size": batch_size, "lr": 1e-4},
-        "device": str(setup.device),
-    }
-    run = tsm.train(prepared.root, setup.scratch / "run", config=config, model=model)
-    hook.remove()
-    ours = (steps - warm_up) * batch_size / (marks[1] - marks[0])
-    waited = json.loads((run / "metrics.json").read_bytes())["epochs"][0]["data_wait"]
-    yield f"tsm train on prepared data: {ours:.1f} clips/s, {waited:.1%} waiting for data", None
-
-    step = TrainingStep(model.train(), TrainConfig(lr=1e-4), setup.device, steps=10**6)
-    resident = next(our_batches(setup, repeated(prepared, batch_size), batch_size, size))
-    for _ in range(2):
-        step(*resident)
-    start = setup.now()
-    for _ in range(warm_up):
-        step(*resident)
-    best = warm_up * batch_size / (setup.now() - start)
-    share = ours / best
-    met = share >= SHARE_OF_RESIDENT if setup.on_gpu else None
-    yield f"on a resident batch: {best:.1f} clips/s; tsm train reaches {share:.1%} of it", met
-
-    rows = repeated(prepared, setup.workers * batch_size * 8)
+    rows = repeated(race.prepared, setup.workers * batch_size * 8)
     alone = pace(our_batches(setup, rows, batch_size, size), 2 * setup.workers)
     yield f"the loader without a model: {alone:.0f} clips/s", None
 
     def decord_steps() -> Batches:
-        pieces = decord_batches(setup, repeated(videos, 12 * batch_size), size)
+        pieces = decord_batches(setup, repeated(race.videos, 12 * batch_size), size)
         while group := list(islice(pieces, batch_size // PIECE)):
             clips, labels = map(torch.cat, zip(*group, strict=True))
             frames = clips.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-            step(frames.view_as(clips), labels)
+            race.step(frames.view_as(clips), labels)
             yield clips, labels
 
-    peer = pace(decord_steps(), warm_up=2)
+    ours, peer = race.pace, pace(decord_steps(), warm_up=2)
     met = ours >= TIMES_DECORD_PREPARED * peer if setup.on_gpu else None
     yield f"fed by decord: {peer:.1f} clips/s; tsm train is {ours / peer:.1f} times as fast", met
 

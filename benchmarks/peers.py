@@ -33,7 +33,8 @@ class Peer(nn.Module):
         )
         for block in (*self.net.layer1, *self.net.layer2, *self.net.layer3, *self.net.layer4):
             block.conv1 = Shifted(block.conv1, shift)
-        self.to("cuda", memory_format=layout).train(like.training)
+        self.net.to("cuda", memory_format=layout)
+        self.train(like.training)
 
     def forward(self, clips: Tensor) -> Tensor:
         frames = clips.flatten(0, 1).contiguous(memory_format=self.layout)
