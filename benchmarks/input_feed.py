@@ -154,8 +154,14 @@ class Race:
     """
 
     def __init__(self, setup: Setup, recipe: ConfigSource) -> None:
-        flags = {"model.pretrained": False, "data.val_fraction": 0, "data.workers": setup.workers}
-        flags |= {"train.epochs": 1, "train.lr": 1e-4, "device": str(setup.device)}
+        flags = {
+            "model.pretrained": False,
+            "data.val_fraction": 0,
+            "data.workers": setup.workers,
+            "train.epochs": 1,
+            "train.lr": 1e-4,
+            "device": str(setup.device),
+        }
         self._setup, self._steps, self._warm_up = setup, 320, 80
         if not setup.on_gpu:
             flags |= {"model.backbone": "resnet18", "data.size": 32, "train.batch_size": 2 * PIECE}

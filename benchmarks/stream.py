@@ -9,6 +9,7 @@ import argparse
 import copy
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from itertools import cycle, islice
@@ -26,6 +27,7 @@ from tsm.inference.recognizer import Recognizer
 from tsm.models.causal import CausalStep
 
 CLASSES, CROP_SCALE = 400, 0.875
+MAX_MILLISECONDS, TIMES_EAGER = 1, 5
 
 
 def untrained(backbone: str, size: int, device: str) -> tuple[TSM, ModelInfo]:
@@ -89,7 +91,8 @@ def megabytes(device: str) -> str:
     return text
 
 
-def measure(backbone: str, size: int, device: str, count: int) -> None:
+def measure(backbone: str, size: int, device: str, count: int) -> bool:
+    """Whether the step meets its targets."""
     model, info = untrained(backbone, size, device)
     frames = list(np.random.default_rng(0).integers(256, size=(16, 480, 640, 3), dtype=np.uint8))
     stream = Recognizer(model, info, "auto").stream()
@@ -116,6 +119,9 @@ def measure(backbone: str, size: int, device: str, count: int) -> None:
     for frame in islice(cycle(frames), count - len(times)):
         stream.push(frame)
     print(f"  after {count} frames: {megabytes(device)}", flush=True)
+    return device == "cpu" or (
+        ours < MAX_MILLISECONDS and min(eager.values()) >= TIMES_EAGER * ours
+    )
 
 
 def main() -> None:
@@ -127,8 +133,9 @@ def main() -> None:
     arguments = parser.parse_args()
     name = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
     print(f"{name}, torch {torch.__version__}; frames of 640x480, scaled to {arguments.size}")
-    for backbone in arguments.backbones:
-        measure(backbone, arguments.size, arguments.device, arguments.frames)
+    settings = arguments.size, arguments.device, arguments.frames
+    met = [measure(backbone, *settings) for backbone in arguments.backbones]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":
