@@ -36,6 +36,19 @@ def test_matches_the_plain_module(backend, case, monkeypatch):
         backend.assert_ran("stem_cells", "stem_max_pool", "shift_in_place")
 
 
+@on_kernels
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shift": "none"}, {"shift_ratio": 0.1}, {"backbone": "resnet26d", "shift": "causal"}],
+    ids=str,
+)
+def test_narrow_bottlenecks_run_on_our_convolution(backend, options):
+    model = small_tsm(**{"backbone": "resnet26"} | options).to(backend.device)
+    clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
+    assert error(Engine(model, "fp16")(clips), model, clips) < 2e-3
+    assert backend.launched.count("pointwise_conv") == 12
+
+
 @on_gpu
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
 @pytest.mark.parametrize("case", ["bottleneck", "resnext", "all ops"])

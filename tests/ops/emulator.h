@@ -159,3 +159,41 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
     __syncthreads();
     return value;
 }
+
+// The tensor cores' instructions, with the layouts of the PTX manual.
+
+inline void start_copy_or_zeros(void* to, const void* from, bool wanted) {
+    wanted ? memcpy(to, from, 16) : memset(to, 0, 16);
+}
+
+inline void end_stage() {}
+
+inline void finish_oldest_stage() {}
+
+inline void load_matrices(unsigned* to, const void* row) {
+    static unsigned rows[emulator::MAX_THREADS][4];
+    memcpy(rows[threadIdx.x], row, 16);
+    __syncthreads();
+    const unsigned lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; ++i) to[i] = rows[threadIdx.x - lane + 8 * i + lane / 4][lane % 4];
+    __syncthreads();
+}
+
+template <typename T>
+void multiply_add(float* sums, const unsigned* a, const unsigned* b, T) {
+    static float lefts[32][16][16], rights[32][8][16];
+    auto& left = lefts[threadIdx.x / 32];
+    auto& right = rights[threadIdx.x / 32];
+    const unsigned group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    T as[8], bs[4];
+    memcpy(as, a, 16), memcpy(bs, b, 8);
+    for (int i = 0; i < 8; ++i) {
+        left[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = float(as[i]);
+        if (i < 4) right[group][pair + i % 2 + i / 2 * 8] = float(bs[i]);
+    }
+    __syncthreads();
+    for (int i = 0; i < 4; ++i) {
+        for (int k = 0; k < 16; ++k) sums[i] += left[group + i / 2 * 8][k] * right[pair + i % 2][k];
+    }
+    __syncthreads();
+}

@@ -62,7 +62,7 @@ def as_array(argument):
 
 
 def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0):
-    assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= 48 * 1024
+    assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= kernel.max_shared
     library = load(kernel, variant, index_type(extent))
     values = [as_array(argument) for argument in args]
     sizes = (ctypes.c_int * 64)()

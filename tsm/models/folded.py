@@ -1,7 +1,7 @@
 """The inference path of a ResNet on CUDA.
 
-BatchNorm is folded into the weights; cuDNN adds the bias and the skip and applies the ReLU as it
-writes each convolution's result.
+BatchNorm is folded into the weights. Each convolution adds the bias and the skip and applies the
+ReLU as it writes its result.
 """
 
 from dataclasses import dataclass, replace
@@ -13,15 +13,16 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from tsm.models.resnet import Block, Layer, Parts
 from tsm.ops import _stem
+from tsm.ops._pointwise_conv import CHANNEL_STEP, DTYPES, PointwiseConv
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._shift_in_place import shift_in_place, undo_shift
-from tsm.ops._temporal_shift import STEPS, TemporalShift, group_ends
 
 # A smaller tensor stays in L2, where a shifted copy is the quickest.
 _LARGE_BYTES = 2**24
 # Memory serves shorter runs than this, with gaps between them, no quicker than the whole tensor.
 _RUN_BYTES = 256
-_NARROW_CHANNELS = 128
+# Wider 1x1 convolutions are bound by arithmetic, at which cuDNN is better.
+_NARROW_CHANNELS = 256
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,14 @@ class FoldedConv:
         )
 
     @property
-    def is_memory_bound(self) -> bool:
-        """Whether it is 1x1, and so narrow that three times the arithmetic would cost little."""
-        window = (self.weight.shape[2:], self.stride, self.padding, self.groups)
-        return window == ((1, 1), (1, 1), (0, 0), 1) and len(self.weight) <= _NARROW_CHANNELS
-
-    def over_time(self, shift: TemporalShift) -> "FoldedConv":
-        """This 1x1 convolution after a shift, as a 3x1 one of `[clip, channel, frame, pixel]`."""
-        channels = self.weight.shape[1]
-        first_end, second_end = group_ends(channels, shift.shift_ratio)
-        steps = torch.zeros(channels, 1, 1, device=self.weight.device)
-        steps[:first_end], steps[first_end:second_end] = STEPS[shift.direction]
-        taps = [self.weight * (steps == step) for step in (-1, 0, 1)]
-        return FoldedConv(torch.cat(taps, dim=2), self.bias, padding=(1, 0))
+    def is_pointwise(self) -> bool:
+        """Whether `PointwiseConv` can take its weights."""
+        outputs, inputs, *window = self.weight.shape
+        is_aligned = outputs % CHANNEL_STEP == inputs % CHANNEL_STEP == 0
+        is_square = self.stride[0] == self.stride[1]
+        return (
+            is_aligned and is_square and (window, self.padding, self.groups) == ([1, 1], (0, 0), 1)
+        )
 
     def to(self, dtype: torch.dtype) -> "FoldedConv":
         weight = self.weight.to(dtype, memory_format=torch.channels_last)
@@ -83,14 +79,12 @@ class FoldedBlock:
     """Takes a packed NHWC tensor, which it may overwrite."""
 
     def __init__(self, block: Block, dtype: torch.dtype) -> None:
-        self.block, self.downsample, self.first_over_time = block, None, None
+        self.block, self.downsample = block, None
         first, *inner, last = map(FoldedConv.of, block.layers)
         if block.downsample:
             downsample = FoldedConv.of(block.downsample)
             last = replace(last, bias=last.bias + downsample.bias)
             self.downsample = downsample.to(dtype)
-        if block.shift and first.is_memory_bound:
-            self.first_over_time = first.over_time(block.shift).to(dtype)
         self.first, *self.inner, self.last = (conv.to(dtype) for conv in (first, *inner, last))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -115,12 +109,7 @@ class FoldedBlock:
     def branch(self, x: Tensor) -> Tensor:
         """Up to the last convolution. It leaves x as it was, unless the skip is done with it."""
         shift, groups, large = self.block.shift, self.block.groups(x), x.nbytes >= _LARGE_BYTES
-        if large and shift and self.first_over_time:
-            frames, channels, height, width = x.shape
-            clips = x.permute(0, 2, 3, 1).view(-1, shift.num_segments, height * width, channels)
-            out = self.first_over_time.relu(clips.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-            out = out.view(frames, height, width, -1).permute(0, 3, 1, 2)
-        elif large and groups and groups.moving_channels * x.itemsize >= _RUN_BYTES:
+        if large and groups and groups.moving_channels * x.itemsize >= _RUN_BYTES:
             edges = shift_in_place(x, groups)
             out = self.first.relu(x)
             if self.downsample is None:
@@ -130,6 +119,48 @@ class FoldedBlock:
         for conv in self.inner:
             out = conv.relu(out)
         return out
+
+
+class NarrowBlock:
+    """A bottleneck in three passes, with no shifted tensor and no downsampled one in memory."""
+
+    def __init__(self, folded: FoldedBlock) -> None:
+        self.block, (self.middle,), last = folded.block, folded.inner, folded.last
+        self.first = PointwiseConv(folded.first.weight.flatten(1), folded.first.bias)
+        if downsample := folded.downsample:
+            both = torch.cat([last.weight, downsample.weight], dim=1).flatten(1)
+            self.last = PointwiseConv(both, last.bias, side_stride=downsample.stride[0])
+        else:
+            self.last = PointwiseConv(last.weight.flatten(1), last.bias)
+
+    @staticmethod
+    def suits(folded: FoldedBlock) -> bool:
+        first, last, weight = folded.first, folded.last, folded.first.weight
+        convs = [first, last, folded.downsample] if folded.downsample else [first, last]
+        return (
+            len(folded.inner) == 1
+            and all(conv.is_pointwise for conv in convs)
+            and first.stride == last.stride == (1, 1)
+            and len(weight) <= _NARROW_CHANNELS
+            and weight.dtype in DTYPES
+            and (not weight.is_cuda or torch.cuda.get_device_capability(weight.device) >= (8, 0))
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        block = self.block
+        if groups := block.groups(x):
+            out = self.first(x, groups)
+        else:
+            out = self.first(packed_nhwc(block.shift(x)) if block.shift else x)
+        out = self.middle.relu(out)
+        if block.downsample is None:
+            return self.last(out, skip=x)
+        return self.last(out, side=packed_nhwc(block.pool(x)) if block.pool else x)
+
+
+def _fold(block: Block, dtype: torch.dtype) -> FoldedBlock | NarrowBlock:
+    folded = FoldedBlock(block, dtype)
+    return NarrowBlock(folded) if NarrowBlock.suits(folded) else folded
 
 
 class FoldedStem:
@@ -157,8 +188,7 @@ class FoldedResNet:
     def __init__(self, parts: Parts, dtype: torch.dtype) -> None:
         self.dtype, stem = dtype, parts.stem
         self.steps: list[Any] = [
-            FoldedBlock(block, dtype) if isinstance(block, Block) else block
-            for block in parts.blocks
+            _fold(block, dtype) if isinstance(block, Block) else block for block in parts.blocks
         ]
         if stem and stem.is_standard:
             self.steps.insert(0, FoldedStem(Layer(stem.conv, stem.norm), dtype))

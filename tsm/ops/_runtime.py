@@ -16,6 +16,7 @@ from tsm.errors import TSMError
 
 THREADS = 256
 PACK_BYTES = 16
+SHARED_BYTES = 48 * 1024  # what a block may have without asking
 OPTIONS = ("--std=c++17",)
 INDEX_TYPES = ("int", "long long")
 INT_EXTENT = 2**29  # leaves room in an int for the sum of a few indices
@@ -45,8 +46,11 @@ _stream = functools.lru_cache(maxsize=64)(_Stream)
 class Kernel:
     """A kernel template in `kernels/<file>.cu`, with every variant that may be launched."""
 
-    def __init__(self, file: str, name: str, variants: Iterable[Variant]) -> None:
+    def __init__(
+        self, file: str, name: str, variants: Iterable[Variant], max_shared: int = SHARED_BYTES
+    ) -> None:
         self.file, self.name, self.variants = file, name, tuple(dict.fromkeys(variants))
+        self.max_shared = max_shared
         self._loaded: dict[tuple[Variant, str, int], Callable[..., None]] = {}
 
     def source(self, index_type: str) -> str:
@@ -99,7 +103,10 @@ class Kernel:
         module = cupy.RawModule(
             code=self.source(index_type), options=OPTIONS, name_expressions=[name]
         )
-        return module.get_function(name)
+        function = module.get_function(name)
+        if self.max_shared > SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = self.max_shared
+        return function
 
 
 def index_type(extent: int) -> str:
