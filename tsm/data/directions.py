@@ -27,7 +27,8 @@ def mirrored_labels(classes: Sequence[str]) -> list[int]:
     if labels == list(range(len(classes))):
         raise ArgumentError(
             "data.swap_directions needs classes whose names differ only in left and right, or in "
-            f"clockwise and counterclockwise, but the names are like {classes[0]!r}"
+            f"clockwise and counterclockwise, but the names are like {classes[0]!r}; "
+            "name the classes, or give --data.swap_directions false"
         )
     return labels
 

@@ -74,10 +74,10 @@ def upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
         picture, a, d = picture.swapaxes(0, 1), c, b
     picture = picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
     # NumPy copies a turned picture four times as fast by channels as by pixels.
-    upright = np.empty(picture.shape, np.uint8)
+    turned = np.empty(picture.shape, np.uint8)
     for channel in range(3):
-        upright[..., channel] = picture[..., channel]
-    return upright
+        turned[..., channel] = picture[..., channel]
+    return turned
 
 
 class _Cursor:
