@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from tsm.checkpoints.atomic import write_atomically
 from tsm.config import Average, Sampling, require
+from tsm.data.atomic import write_atomically
 from tsm.errors import TSMError
 from tsm.models.network import TSM
 

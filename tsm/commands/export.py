@@ -15,9 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.checkpoints.atomic import write_atomically
     from tsm.checkpoints.model_file import load_model
     from tsm.checkpoints.new_file import new_file
+    from tsm.data.atomic import write_atomically
     from tsm.inference.export import export
     from tsm.models.network import TSM
 

@@ -25,10 +25,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.checkpoints.class_list import read_class_list
     from tsm.checkpoints.model_file import save_model
     from tsm.checkpoints.new_file import new_file
     from tsm.checkpoints.peers.convert import convert
+    from tsm.data.annotations.class_list import read_class_list
 
     out, names = new_file(arguments.OUT, ".safetensors"), arguments.get("classes")
     classes = read_class_list(Path(names)) if names else None

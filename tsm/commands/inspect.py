@@ -37,8 +37,7 @@ def run(arguments: Namespace) -> int:
         for _ in inspection.run():
             bar.advance(1)
     report = inspection.report()
-    text = json.dumps(report) if arguments.get("json") else "\n".join(_describe(report))
-    print(text.encode(errors="backslashreplace").decode())  # a file's name may not be UTF-8
+    print(json.dumps(report) if arguments.get("json") else "\n".join(_describe(report)))
     if sheet:
         from tsm.data.contact_sheet import save_contact_sheet
 

@@ -1,4 +1,4 @@
-"""Streams a file to disk so that a crash or a full disk leaves its last version whole."""
+"""Writes a file so that a crash or a full disk leaves its last version whole."""
 
 import os
 from collections.abc import Iterator
@@ -27,6 +27,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def sync_folder(folder: Path) -> None:

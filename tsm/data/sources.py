@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tsm.config import DataConfig
 from tsm.data.annotations import official
+from tsm.data.annotations.class_list import classes_beside
 from tsm.data.annotations.clip_table import find_clip_table, read_clips
 from tsm.data.annotations.list_file import read_list
 from tsm.data.annotations.locator import Locator
-from tsm.data.annotations.text import classes_beside
 from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Splits, labels_to_learn, ordered
 from tsm.data.class_folders import read_class_folders, visible_entries
 from tsm.data.manifest import MANIFEST, read_manifest

@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from tsm.checkpoints.atomic import write_atomically
+from tsm.data.atomic import write_atomically
 from tsm.inference.timeline import Segment
 
 VERSION = 1

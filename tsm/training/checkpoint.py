@@ -9,10 +9,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import storable
 from tsm.config import Config
-from tsm.data.atomic import sync_folder
+from tsm.data.atomic import sync_folder, write_atomically
 from tsm.data.catalog import Catalog
 from tsm.errors import TSMError
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
+from tsm.data.atomic import write_atomically
 from tsm.errors import TSMError
 from tsm.training.checkpoint import read_checkpoint, require_same_origin, write_checkpoint
 from tsm.training.curves import Curves

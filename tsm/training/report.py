@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from torch import Tensor
 
-from tsm.checkpoints.atomic import write_atomically
+from tsm.data.atomic import write_atomically
 from tsm.data.images import encode_jpeg
 from tsm.ops._transform_clips import resize
 from tsm.training.predictions import Predictions

@@ -7,10 +7,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tsm.checkpoints.atomic import write_atomically
 from tsm.checkpoints.model_file import MODEL_FILE
 from tsm.config import Config, load_config
-from tsm.data.atomic import PARTIAL_FILES
+from tsm.data.atomic import PARTIAL_FILES, write_atomically
 from tsm.data.catalog import Splits
 from tsm.errors import TSMError
 from tsm.training.checkpoint import fixed_settings, require_same_origin

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tsm.checkpoints.atomic import write_atomically
+from tsm.data.atomic import write_atomically
 from tsm.training.predictions import Predictions
 
 PREDICTIONS_FILE = "predictions.csv"

@@ -9,17 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tsm.data.annotations.class_list import classes_beside, read_class_list
 from tsm.data.annotations.clip_table import split_named
 from tsm.data.annotations.locator import find_by_stem, stem_of
 from tsm.data.annotations.table import find_table
-from tsm.data.annotations.text import (
-    bad_line,
-    classes_beside,
-    clean_label,
-    numbered_lines,
-    read_classes,
-    read_text,
-)
+from tsm.data.annotations.text import bad_line, clean_label, numbered_lines, read_text
 from tsm.data.catalog import Catalog, Example, Splits, ordered
 from tsm.errors import TSMError
 
@@ -124,7 +118,7 @@ def _read_hmdb51(file: Path, label: str) -> Listing:
 
 
 def _read_frame_set(file: Path, prefix: str, split: str) -> Listing:
-    classes = read_classes(file.with_name(f"{prefix}labels.csv"))
+    classes = read_class_list(file.with_name(f"{prefix}labels.csv"))
     return Listing(classes, [Row(split, label, id_) for id_, label in _ids(file, classes, split)])
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tsm import TSMError
-from tsm.checkpoints.class_list import read_class_list
+from tsm.data.annotations.class_list import read_class_list
 
 NAMES = ["wave, then bow", "3 point shot", "café"]
 
@@ -28,10 +28,11 @@ def test_each_spelling_gives_the_same_names(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"a\nb\na", "'a' is listed twice"),
+        ("a.txt", b"a\nb\na", "line 3: 'a' is listed twice"),
         ("a.txt", b"1 a\n3 b", "'b' has the number 3, where 2 is next"),
-        ("a.csv", b"id,name\n1,b\n0,a", "'id,name' does not"),
+        ("a.csv", b"id,name\n1,b\n0,a", "line 1: unlike most lines, 'id,name' has no number"),
         ("a.txt", "a\nb".encode("utf-16"), "as UTF-8"),
+        ("a.txt", b"\n,\n", "names no classes"),
         ("a.json", b'{"a": 0, "a": 1}', "twice"),
         ("a.json", b'{"a": "b"}', "map each name to its number"),
         ("a.json", b"a", "line 1"),
@@ -41,3 +42,8 @@ def test_an_ambiguous_list_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TSMError, match=message):
         read_class_list(tmp_path / name)
+
+
+def test_quotes_keep_a_number_in_its_name(tmp_path):
+    (tmp_path / "a.txt").write_text('"1 finger"\n"2 fingers"')
+    assert read_class_list(tmp_path / "a.txt") == ["1 finger", "2 fingers"]
