@@ -76,6 +76,6 @@ def test_an_unknown_recipe_lists_the_known_ones():
 
 
 def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     names = [f"{name}.{key}" for name, section in SECTIONS.items() for key in asdict(section())]
     assert [name for name in names if f"| `{name}` |" not in manual] == []

@@ -196,7 +196,7 @@ def test_the_documented_loop_of_ones_own(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     code = re.search(r"## A loop of your own.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     assert len(code.splitlines()) <= 30
-    write_colours(tmp_path / "videos/train", per_class=2, classes=["blue", "red"])
+    write_colours(tmp_path / "videos", per_class=2, classes=["blue", "red"])
     monkeypatch.chdir(tmp_path)
     # The same architecture from scratch and a smaller picture: no download, and quick.
     for before, after in ("pretrained=True", "pretrained=False"), ("size=224", "size=32"):
