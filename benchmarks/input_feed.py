@@ -24,6 +24,7 @@ from tsm.data import BatchTransform, VideoDataset, collate
 from tsm.data.augmentation import random_view
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD
 from tsm.data.catalog import Catalog
+from tsm.data.dataset import recipe_dataset
 from tsm.data.loader import training_loader
 from tsm.data.manifest import write_manifest
 from tsm.data.sampling import sample_segments
@@ -77,12 +78,12 @@ def repeated(catalog: Catalog, rows: int) -> Catalog:
     return replace(catalog, splits={"train": list(islice(cycle(catalog.select(None)), rows))})
 
 
-def augmented(catalog: Catalog, size: int = SIZE) -> VideoDataset:
-    return VideoDataset(catalog, augment=True, size=size, mirror=True, jitter=JITTER)
+def augmented(catalog: Catalog) -> VideoDataset:
+    return VideoDataset(catalog, augment=True, size=SIZE, mirror=True, jitter=JITTER)
 
 
-def our_batches(setup: Setup, catalog: Catalog, batch_size: int, size: int = SIZE) -> Batches:
-    dataset, skipped = augmented(catalog, size), Skipped(1, 0, "the benchmark needs every clip")
+def our_batches(setup: Setup, dataset: VideoDataset, batch_size: int) -> Batches:
+    skipped = Skipped(1, 0, "the benchmark needs every clip")
     batches = training_loader(
         dataset, batch_size, setup.workers, setup.device, skipped, epochs=range(1), seed=0
     )
@@ -189,10 +190,16 @@ class Race:
         (epoch,) = json.loads((out / "metrics.json").read_bytes())["epochs"]
         return clips / (marks[1] - marks[0]), epoch["data_wait"]
 
+    def _batches(self, total: int) -> Batches:
+        batch_size = self.config.train.batch_size
+        rows = repeated(self.prepared, total * batch_size)
+        dataset = recipe_dataset(rows, "train", self.config, augment=True)
+        return our_batches(self._setup, dataset, batch_size)
+
     def findings(self, target: float) -> Findings:
-        setup, batch_size, size = self._setup, self.config.train.batch_size, self.config.data.size
+        setup, batch_size = self._setup, self.config.train.batch_size
         yield f"tsm train: {self.pace:.1f} clips/s, {self._waited:.1%} waiting for data", None
-        resident = next(our_batches(setup, repeated(self.prepared, batch_size), batch_size, size))
+        resident = next(self._batches(1))
         for _ in range(4):
             self.step(*resident)
         start = setup.now()
@@ -202,6 +209,10 @@ class Race:
         share = self.pace / best
         met = share >= target if setup.on_gpu else None
         yield f"on a resident batch: {best:.1f} clips/s; tsm train reaches {share:.1%} of it", met
+        # For a while the loader's queue would hide that it is too slow.
+        alone = pace(self._batches(8 * setup.workers), warm_up=2 * setup.workers)
+        met = alone >= target * best if setup.on_gpu else None
+        yield f"the loader without a model: {alone:.0f} clips/s", met
 
 
 def recipe(setup: Setup) -> Findings:
@@ -213,10 +224,6 @@ def train(setup: Setup) -> Findings:
     race = Race(setup, settings | {"data.mirror": True, "data.jitter": JITTER})
     yield from race.findings(SHARE_OF_RESIDENT)
     batch_size, size = race.config.train.batch_size, race.config.data.size
-
-    rows = repeated(race.prepared, setup.workers * batch_size * 8)
-    alone = pace(our_batches(setup, rows, batch_size, size), 2 * setup.workers)
-    yield f"the loader without a model: {alone:.0f} clips/s", None
 
     def decord_steps() -> Batches:
         pieces = decord_batches(setup, repeated(race.videos, 12 * batch_size), size)
@@ -235,7 +242,7 @@ def loader(setup: Setup, fewest_clips: int = 100) -> Findings:
     rounds = max(fewest_clips // 10, fewest_clips // (setup.workers * PIECE))
     rows = repeated(setup.copies(2 * len(setup.clips)), rounds * setup.workers * PIECE)
     paces, costs = [], []
-    for batches in our_batches(setup, rows, PIECE), decord_batches(setup, rows):
+    for batches in our_batches(setup, augmented(rows), PIECE), decord_batches(setup, rows):
         before = _workers_cpu_seconds()
         paces.append(pace(batches, warm_up=setup.workers))
         costs.append(1000 * (_workers_cpu_seconds() - before) / len(rows.select(None)))

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -76,15 +77,18 @@ class Row:
 
 
 def inputs(case: Case) -> tuple[tsm.TSM, Tensor]:
-    """A model on the CPU, damped as a trained one is, and clips in `BatchTransform`'s layout."""
+    """A model on the CPU, damped as a trained one is, and clips in `BatchTransform`'s layout.
+
+    Their contrast grows from frame to frame, so that a missing or reversed shift shows.
+    """
     torch.manual_seed(0)
     model = tsm.TSM(CLASSES, case.backbone, FRAMES).train(case.training)
     for block in model.backbone.modules():
         if hasattr(block, "bn2"):
             getattr(block, "bn3", block.bn2).weight.data.fill_(0.2)
-    return model, torch.randn(case.clips, FRAMES, SIDE, SIDE, 3, device="cuda").permute(
-        0, 1, 4, 2, 3
-    )
+    clips = torch.randn(case.clips, FRAMES, SIDE, SIDE, 3, device="cuda")
+    clips *= torch.linspace(0.25, 2, FRAMES, device="cuda").view(-1, 1, 1, 1)
+    return model, clips.permute(0, 1, 4, 2, 3)
 
 
 def step_of(model: nn.Module, clips: Tensor, dtype: torch.dtype) -> Step:
@@ -121,7 +125,7 @@ def peer_step(model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16
 def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
     """Milliseconds and GiB, once the step agrees with the first one that was timed."""
     truth.append(step().clone())
-    assert (truth[-1] - truth[0]).norm() < 0.05 * truth[0].norm()
+    assert (truth[-1] - truth[0]).norm() < 0.02 * truth[0].norm()
     calls = max(2, round(1e5 / wall_microseconds(step, calls=2, repeats=2)))
     gc.collect()
     torch.cuda.empty_cache()
@@ -129,11 +133,22 @@ def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
     return milliseconds, torch.cuda.memory_reserved() / 2**30  # a CUDA graph's is not "allocated"
 
 
+def time_ours(model: tsm.TSM, clips: Tensor, truth: list[Tensor]) -> tuple[float, float]:
+    def run() -> tuple[float, float]:
+        return time_step(our_step(model, clips), truth)
+
+    if model.training:
+        return run()
+    # Our inference leaves cuDNN's tuning off, and a new thread shares no plans with the peers.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False), ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
 def measure(name: str) -> list[Row]:
     case = CASES[name]
     model, clips = inputs(case)
     truth: list[Tensor] = []
-    ours = time_step(our_step(model, clips), truth)
+    ours = time_ours(model, clips, truth)
     dtypes = [torch.bfloat16] if case.training else [torch.bfloat16, torch.float16]
     compiled = min(time_step(peer_step(model, clips, dtype), truth) for dtype in dtypes)
     torch.compiler.reset()

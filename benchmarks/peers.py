@@ -1,4 +1,4 @@
-"""TSM in plain PyTorch: as its paper ran it, and in the fastest form that we know."""
+"""TSM in plain PyTorch: as its paper ran it, and under `torch.compile`."""
 
 from collections.abc import Callable
 

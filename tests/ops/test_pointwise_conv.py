@@ -69,7 +69,13 @@ def test_a_nan_survives_the_relu_and_stays_in_its_pixel(backend):
 
 @pytest.mark.parametrize(
     ("channels", "others"),
-    [(64, {}), (128, {"skip": draw(1, 64, 4, 4)}), (64, {"side": draw(1, 64, 4, 4)})],
+    [
+        (64, {}),
+        (128, {"skip": draw(1, 64, 4, 4)}),
+        (64, {"side": draw(1, 64, 4, 4)}),
+        (64, {"side": draw(2, 64, 2, 2)}),
+        (96, {"side": draw(1, 32, 2, 2)}),
+    ],
 )
 def test_shapes_that_do_not_fit_never_reach_the_kernel(channels, others):
     conv = PointwiseConv(draw(64, 128), draw(64))

@@ -75,9 +75,10 @@ def _plan(
     stride: int,
 ) -> tuple[tuple[int, int], int, np.void]:
     (frames, channels, height, width), (outputs, inputs) = x, weight
-    _, side_channels, *side_size = side or (0, 0, 0, 0)
+    side_frames, side_channels, *side_size = side or (frames, 0, 0, 0)
     if (
-        channels + side_channels != inputs
+        channels % CHANNEL_STEP
+        or (side_frames, channels + side_channels) != (frames, inputs)
         or skip not in (None, (frames, outputs, height, width))
         or (side and [ceil_div(length, stride) for length in side_size] != [height, width])
     ):
