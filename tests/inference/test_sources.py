@@ -63,6 +63,25 @@ def test_a_url_gives_the_frames_and_goes_on_when_its_clock_starts_again(monkeypa
     assert [frame.time for frame in frames] == pytest.approx(times)
 
 
+def test_a_recording_that_is_cut_short_ends_in_an_error():
+    whole = RECORDING.with_name("vp9.webm").read_bytes()
+    with sending(whole) as url:
+        assert len(list(sources.read_source(url, Pace(1e-3)))) == 60
+    for cut in whole[: len(whole) // 2], RECORDING.with_name("broken_cut_midway.mp4").read_bytes():
+        with sending(cut) as url:
+            frames = sources.read_source(url, Pace(1e-3))
+            assert next(frames).time == 0
+            with pytest.raises(VideoError, match=rf"{url}: .* cut short, at \d\.\d s of 5\.0"):
+                list(frames)
+
+
+def test_sound_that_outlasts_the_picture_is_no_cut(monkeypatch):
+    monkeypatch.setattr(sources, "MAX_MISSING_SECONDS", 0.1)
+    with av.open(RECORDING.with_name("audio_first.mp4")) as container:
+        assert container.duration == 2.5 * av.time_base
+        assert [seconds for seconds, _ in sources._timed(container)][-1] == pytest.approx(59 / 30)
+
+
 def test_stamps_out_of_order_do_not_speed_the_clock_up():
     path = RECORDING.with_name("xvid_packed.avi")
     with av.open(path) as container, open_video(path) as video:

@@ -28,6 +28,7 @@ MAX_WAIT_SECONDS = 0.25
 MAX_WAITING = 32
 MAX_GAP_SECONDS = 60
 MAX_JITTER_SECONDS = 0.5
+MAX_MISSING_SECONDS = 1
 
 
 class Frame(NamedTuple):
@@ -91,7 +92,7 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
     # For these, such as the Motion JPEG of many cameras, FFmpeg makes up 25 frames a second.
     has_no_clock = av.format.Flags.no_timestamps in av.format.Flags(container.format.flags)
     seconds, last = -period, math.nan
-    for packet in container.demux(stream):
+    for packet in _video_packets(container):
         with suppress(av.InvalidDataError):  # a network loses packets
             for frame in stream.decode(packet):
                 sent = math.nan if frame.time is None else frame.time
@@ -100,6 +101,20 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
                     seconds += step if 0 < step < MAX_GAP_SECONDS else period
                     last = stamp
                 yield seconds, frame
+
+
+def _video_packets(container: InputContainer) -> Iterator[av.Packet]:
+    """Ends in an error if a recording is cut short, which FFmpeg takes for a normal end."""
+    stream, reached = container.streams.video[0], 0.0
+    for packet in container.demux():  # the declared length may be the sound's
+        if packet.pts is not None and packet.time_base:
+            reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream is stream:
+            yield packet
+    declared = (container.duration or 0) / av.time_base
+    is_exact = {"mp4", "matroska"} & {*container.format.name.split(",")}  # others are estimates
+    if is_exact and reached < declared - MAX_MISSING_SECONDS:
+        raise ValueError(f"the recording is cut short, at {reached:.1f} s of {declared:.1f}")
 
 
 def freshest(frames: Any) -> Iterator[Frame]:
