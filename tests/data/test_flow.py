@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 import tsm
+from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.toys import toy_config, write_colours
 from tsm.cli import main
 from tsm.data import BatchTransform, VideoDataset, collate
@@ -55,6 +56,17 @@ def test_flow_and_rgb_are_never_taken_for_each_other(flow, tmp_path):
     (flow / "a/0/flow_y_00003.png").unlink()
     with pytest.raises(tsm.TSMError, match="do not pair up"):
         VideoDataset(flow, in_channels=10)[0]
+
+
+@pytest.mark.parametrize("in_channels", [3, 4])
+def test_predict_names_a_video_of_the_other_kind_and_goes_on(in_channels, flow, tmp_path, capsys):
+    model = write_model(tmp_path / "model.safetensors", in_channels=in_channels)
+    rgb = write_timed_video(tmp_path / "video.mkv", noise(4), range(4))
+    wrong, right = (flow / "a/0", rgb) if in_channels == 3 else (rgb, flow / "a/0")
+    assert main(["predict", str(model), str(wrong), str(right), "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert json.loads(out)["video"] == str(right)
+    assert err.startswith(f"error: {wrong}: the model takes")
 
 
 def test_a_flow_model_trains_and_is_scored(flow, tmp_path, capsys, device):

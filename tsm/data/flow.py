@@ -9,13 +9,19 @@ from tsm.data.video import Video
 from tsm.errors import TSMError
 
 
+class WrongInputError(TSMError):
+    """Flow for an RGB model, or the reverse. No `VideoError`, which a dataset would skip."""
+
+
 def read_inputs(
     video: Video, span: range, fields: int, choose: Callable[[int], list[int]]
 ) -> Tensor:
     """The RGB frames that `choose` picks from a number of them, or `fields` of flow from each."""
     if video.is_flow != bool(fields):
         wanted = "folders of flow_x_N and flow_y_N images" if fields else "RGB, not optical flow"
-        raise TSMError(f"{video.path}: the model takes {wanted}; model.in_channels decides that")
+        raise WrongInputError(
+            f"{video.path}: the model takes {wanted}; model.in_channels decides that"
+        )
     depth, last = max(fields, 1), len(span) - 1
     starts = choose(max(len(span) - depth + 1, 1))
     return video.read(span[min(start + i, last)] for start in starts for i in range(depth))

@@ -12,10 +12,10 @@ from tsm.checkpoints.model_file import Preprocessing
 from tsm.config import Average, flow_fields
 from tsm.data.augmentation import View, fixed_views
 from tsm.data.batch import BatchTransform, Clip, collate
-from tsm.data.flow import negate_x, read_inputs
+from tsm.data.flow import WrongInputError, negate_x, read_inputs
 from tsm.data.sampling import fixed_clips
 from tsm.data.video import open_video
-from tsm.errors import ArgumentError, ArgumentTypeError, TSMError
+from tsm.errors import ArgumentError, ArgumentTypeError, TSMError, VideoError
 
 Video = str | PathLike[str] | Tensor | np.ndarray
 
@@ -66,7 +66,10 @@ def read_clips(video: Video, steps: Preprocessing) -> Tensor:
     fields, choose = flow_fields(len(steps.mean)), partial(clip_indices, steps=steps)
     if isinstance(video, str | PathLike):
         with open_video(video) as reader:
-            frames = read_inputs(reader, range(len(reader)), fields, choose)
+            try:
+                frames = read_inputs(reader, range(len(reader)), fields, choose)
+            except WrongInputError as error:  # of this video alone: the next may be right
+                raise VideoError(*error.args) from None
     else:
         require_rgb(steps)
         check_pixels("video", video, "frames [N, H, W, 3]", dims=4)
