@@ -30,6 +30,7 @@ from tsm.inference.engine import Engine
 
 CLASSES, SIDE = 400, 224
 FIRST_STEP_TARGET = 3
+CHECKED_CALLS = 4  # the last ones replay graphs
 CACHES = ("CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 Step = Callable[[], Tensor]
@@ -124,8 +125,8 @@ def peer_step(model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16
 
 def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
     """Milliseconds and GiB, once the step agrees with the first one that was timed."""
-    truth.append(step().clone())
-    assert (truth[-1] - truth[0]).norm() < 0.02 * truth[0].norm()
+    truth.append(torch.stack([step().clone() for _ in range(CHECKED_CALLS)]).flatten(1))
+    assert ((truth[-1] - truth[0]).norm(dim=1) < 0.02 * truth[0].norm(dim=1)).all()
     calls = max(2, round(1e5 / wall_microseconds(step, calls=2, repeats=2)))
     gc.collect()
     torch.cuda.empty_cache()

@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
+from tsm.cli import main
 from tsm.inference.engine import Engine, infer
 from tsm.models import folded
 
@@ -80,6 +82,32 @@ def test_small_batches_replay_a_graph_from_any_thread_and_stream(backend):
 
 
 @on_gpu
+def test_an_engine_with_graphs_can_be_copied(backend):
+    engine, clips = Engine(small_tsm().cuda()), torch.randn(1, 3, 3, 32, 32, device="cuda")
+    expected = [engine(clips) for _ in range(3)]
+    copy = deepcopy(engine)
+    assert_same([copy(clips) for _ in range(3)], expected)
+
+
+DAMAGE = {
+    "overflow": lambda net: net.layer1[0].bn1.weight.data.mul_(1e6),
+    "stem": lambda net: net.conv1.weight.data[0].fill_(torch.nan),
+    "last layer": lambda net: net.layer4[-1].conv2.weight.data[0].fill_(torch.nan),
+    "skip": lambda net: net.layer4[0].downsample[0].weight.data[0].fill_(torch.nan),
+}
+
+
+@on_gpu
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet26"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_what_is_not_finite_reaches_the_logits(backend, backbone, damage):
+    model, clips = small_tsm(backbone).cuda(), torch.randn(1, 3, 3, 32, 32, device="cuda")
+    DAMAGE[damage](model.backbone)
+    engine = Engine(model, "fp16")
+    assert not any(engine(clips).isfinite().all() for _ in range(3))
+
+
+@on_gpu
 def test_a_hook_runs_at_every_call(backend):
     model, calls = small_tsm().cuda(), []
     model.backbone.layer4.register_forward_hook(lambda *_: calls.append(1))
@@ -95,6 +123,7 @@ CHANGES = {
     "loaded": lambda model, clips: model.load_state_dict(small_tsm().state_dict()),
     "new module": lambda model, clips: setattr(model.backbone.layer1[0], "act1", nn.Tanh()),
     "hook": lambda model, clips: model.backbone.bn1.register_forward_hook(lambda m, x, y: -y),
+    "function": lambda model, clips: setattr(model.backbone.layer1[0], "se", torch.tanh),
     "padding": lambda model, clips: setattr(model.backbone.conv1, "padding", (2, 2)),
     "setting": lambda model, clips: setattr(model.backbone.layer1[0].bn1, "eps", 1.0),
 }
@@ -110,3 +139,16 @@ def test_notices_that_the_model_has_changed(backend, change):
     CHANGES[change](model, clips)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert error(engine.current(model)(clips), model, clips) < 1e-5
+
+
+@on_kernels
+@pytest.mark.parametrize(("command", "source"), [("predict", "a/1.mkv"), ("evaluate", ".")])
+@pytest.mark.parametrize("flags", [[], ["--model.fused", "false"]], ids=str)
+def test_a_flag_turns_folding_off(backend, tmp_path, command, source, flags):
+    model = write_model(tmp_path / "model.safetensors", "resnet18")
+    (tmp_path / "data/a").mkdir(parents=True)
+    write_timed_video(tmp_path / "data/a/1.mkv", noise(2), [0, 0.1])
+    backend.launched.clear()
+    paths = [str(model), str(tmp_path / "data" / source)]
+    assert main([command, *paths, "--device", backend.device, *flags]) == 0
+    assert ("stem_cells" in backend.launched) == (not flags)

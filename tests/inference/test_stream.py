@@ -113,6 +113,14 @@ def test_a_causal_shift_is_not_enough(options, tmp_path):
     assert tsm.load(path, "cpu").stream().mode == "window"
 
 
+def test_a_hook_is_not_bypassed(causal):
+    recognizer = tsm.load(causal, "cpu")
+    recognizer.model.register_forward_hook(lambda module, inputs, out: torch.ones_like(out))
+    stream = recognizer.stream()
+    assert stream.mode == "window"
+    assert logits_of(stream, FRAMES[:2]).eq(1).all()
+
+
 @pytest.mark.parametrize("kind", ["causal", "window"])
 def test_streams_share_a_model_and_nothing_else(kind, causal, bidirectional):
     recognizer = tsm.load(causal if kind == "causal" else bidirectional, "cpu")

@@ -92,6 +92,14 @@ def test_frozen_parts_and_accumulated_gradients(backend):
 
 
 @on_kernels
+def test_saved_activations_may_come_back_in_another_layout(backend):
+    """As they do from `save_on_cpu(pin_memory=True)`."""
+    model, clips = small_tsm().to(backend.device), clips_on(backend.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_like_float64(model, clips)
+
+
+@on_kernels
 def test_the_input_gets_its_gradient(backend):
     model = small_tsm().to(backend.device).eval()
     assert_like_float64(model, clips_on(backend.device).requires_grad_())
@@ -151,6 +159,10 @@ CHANGES = {
     "pruned": lambda net: prune.remove(prune.l1_unstructured(net.bn1, "weight", 0.2), "weight"),
     "own buffer": lambda net: net.bn1.register_buffer("extra", torch.ones(1)),
     "gate": lambda net: setattr(net.layer1[0], "se", nn.Softsign()),
+    "gate function": lambda net: setattr(net.layer1[0], "se", torch.tanh),
+    "drop function": lambda net: setattr(net.layer1[0], "drop_path", torch.tanh),
+    "skip function": lambda net: setattr(net.layer1[0], "downsample", torch.tanh),
+    "own convolution": lambda net: setattr(net.layer1[0].conv2, "_conv_forward", lambda x, *_: -x),
     "group norm": lambda net: setattr(net.layer2[0].downsample, "1", nn.GroupNorm(4, 128)),
 }
 
@@ -173,10 +185,25 @@ def test_nobodys_code_is_bypassed(backend, change):
 
 
 @on_kernels
-def test_a_patched_class_is_not_bypassed(backend, monkeypatch):
-    forward = BasicBlock.forward
-    monkeypatch.setattr(BasicBlock, "forward", lambda self, x: 2 * forward(self, x))
+@pytest.mark.parametrize("wrap", [lambda f: lambda self, x: 2 * f(self, x), torch.no_grad()])
+def test_a_patched_class_is_not_bypassed(backend, monkeypatch, wrap):
+    monkeypatch.setattr(BasicBlock, "forward", wrap(BasicBlock.forward))
     assert "plain path" in small_tsm().describe(backend.device)
+
+
+@on_kernels
+def test_a_norm_without_a_count_is_called_as_it_is(backend):
+    model = small_tsm().to(backend.device)
+    model.backbone.layer1[0].bn1.num_batches_tracked = None
+    assert "7 of 8 blocks fused" in model.describe(backend.device)
+
+
+@on_gpu
+def test_a_norm_left_on_the_host_is_an_error(backend):
+    model = small_tsm().cuda()
+    model.backbone.layer1[0].bn1.cpu()
+    with pytest.raises(tsm.TSMError, match="BatchNorm is on cpu"):
+        model(clips_on("cuda"))
 
 
 @on_kernels

@@ -116,6 +116,7 @@ def test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, loop):
         loop(model)
         return model.state_dict(), [parameter.grad for parameter in model.parameters()]
 
+    monkeypatch.setattr(replay, "_LATER_REPEATS", 3)
     replayed = outcome()
     monkeypatch.setattr(replay, "_may_capture", lambda *_: False)
     assert_same(replayed, outcome())
@@ -150,6 +151,21 @@ def test_no_graph_without_memory_to_spare(backend, monkeypatch):
     assert replay._HISTORIES[model.backbone].graphs is None
 
 
+def test_graphs_give_way_only_to_a_shape_that_stays(backend):
+    model = small_tsm().cuda()
+    train(model)
+    history = replay._HISTORIES[model.backbone]
+    train(model, replay._LATER_REPEATS - 1, clips=1)
+    assert len(history.graphs.frames) == 6
+    train(model, 1, clips=1)
+    assert len(history.graphs.frames) == 3
+
+
+def a_larger_batch(model):
+    train(model, 1, clips=3)
+    return model
+
+
 def unfused(model):
     model.fused = False
     train(model, 1)
@@ -162,7 +178,9 @@ def frozen(model):
     return model
 
 
-@pytest.mark.parametrize("change", [unfused, frozen, torch.nn.Module.cpu, lambda model: None])
+@pytest.mark.parametrize(
+    "change", [a_larger_batch, unfused, frozen, torch.nn.Module.cpu, lambda model: None]
+)
 def test_graphs_that_are_of_no_more_use_are_freed(backend, change):
     model = small_tsm().cuda()
     train(model)

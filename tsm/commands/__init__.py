@@ -4,7 +4,7 @@
 """
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from jsonargparse import ArgumentParser, Namespace
 
@@ -12,6 +12,7 @@ from tsm.config import DataConfig, Precision
 
 if TYPE_CHECKING:
     from tsm.inference.recognizer import Recognizer
+    from tsm.models.network import TSM
 
 DATA_HELP = "A folder of class folders, an annotation file or a folder of them, or prepared data."
 OUT_HELP = "A new folder; by default one under runs/."
@@ -21,6 +22,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("MODEL", help="A model file or a run folder.")
     parser.add_argument("--device", help="cuda, cuda:N, mps or cpu; by default the best.")
     parser.add_argument("--precision", type=Precision, help="auto is fp16 on CUDA, else fp32.")
+    parser.add_argument("--model.fused", type=bool, help="false runs the plain modules on CUDA.")
 
 
 def load_recognizer(arguments: Namespace) -> "Recognizer":
@@ -29,6 +31,8 @@ def load_recognizer(arguments: Namespace) -> "Recognizer":
     precision = arguments.get("precision", "auto")
     recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
     recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    if not arguments.get("model.fused", True):
+        cast("TSM", recognizer.model).fused = False
     return recognizer
 
 

@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     given = arguments.as_dict()
-    flags = {name: given[name] for name in ("data", "eval") if name in given}
+    flags = {name: given[name] for name in ("data", "eval", "model") if name in given}
     config = load_config(given.get("config"), flags | {"device": given.get("device", "auto")})
     ensemble = parse_ensemble(given.get("ensemble", "[]"))
 

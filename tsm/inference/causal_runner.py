@@ -14,7 +14,6 @@ from tsm.inference.graphs import Graph
 from tsm.models.causal import CausalStep
 from tsm.models.causal_folded import FoldedStep
 from tsm.models.network import TSM
-from tsm.models.resnet import is_bare_throughout
 
 
 class CausalRunner:
@@ -69,4 +68,4 @@ class CausalRunner:
 
 
 def _can_replay(model: TSM) -> bool:
-    return model.classifier.weight.is_cuda and model.fused and is_bare_throughout(model)
+    return model.classifier.weight.is_cuda and model.fused

@@ -52,6 +52,9 @@ class Engine:
         self._fingerprint = _fingerprint(model)
         self._read_by_graphs = model.state_dict()  # kept alive, whatever becomes of the model
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graphs": {}}  # a copy captures its own
+
     def current(self, model: nn.Module) -> "Engine":
         """This engine if it still computes what `model` does, or else a new one."""
         unchanged = self._fingerprint is not None and self._fingerprint == _fingerprint(model)
@@ -132,5 +135,7 @@ def _fingerprint(model: nn.Module) -> object:
 def _settings(module: nn.Module) -> list[object]:
     plain = (bool, int, float, str, tuple)
     return [
-        value for name, value in vars(module).items() if type(value) in plain and name != "training"
+        value
+        for name, value in vars(module).items()
+        if (type(value) in plain or callable(value)) and name != "training"
     ]

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from tsm.models.network import TSM
+from tsm.models.resnet import is_bare_throughout
 from tsm.models.shift import ShiftedConv2d
 from tsm.ops._temporal_shift import group_ends
 
 
 def runs_frame_by_frame(model: nn.Module) -> TypeGuard[TSM]:
-    """Whether each frame has logits of its own, which depend on no later frame."""
-    if type(model) is not TSM:
+    """Whether each frame has logits of its own, which depend on no later frame.
+
+    Of a hook or a user's module that is unknown, and a step would bypass some.
+    """
+    if type(model) is not TSM or not is_bare_throughout(model):
         return False
     network = model.architecture
     looks_ahead = network["heads"] or network["non_local"] or network["temporal_pool"]

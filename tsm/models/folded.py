@@ -4,7 +4,7 @@ BatchNorm is folded into the weights. Each convolution adds the bias and the ski
 ReLU as it writes its result.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _RUN_BYTES = 256
 _NARROW_CHANNELS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class FoldedConv:
     weight: Tensor
     bias: Tensor
@@ -33,6 +33,7 @@ class FoldedConv:
     padding: Any = (0, 0)
     dilation: Any = (1, 1)
     groups: int = 1
+    _began_finite: bool | None = field(default=None, init=False)
 
     @classmethod
     def of(cls, layer: Layer) -> "FoldedConv":
@@ -66,7 +67,12 @@ class FoldedConv:
 
     def relu(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         """relu(conv(x) + bias + skip)"""
-        if not (x.is_cuda and torch.backends.cudnn.enabled):
+        if self._began_finite is None:
+            # cuDNN's ReLU turns NaN into 0, which would hide an overflow. A check at every call
+            # would cost another pass over the activations.
+            operands = [x, self.weight, self.bias] + ([] if skip is None else [skip])
+            self._began_finite = all(operand.isfinite().all() for operand in operands)
+        if not (x.is_cuda and torch.backends.cudnn.enabled and self._began_finite):
             out = self.unbiased(x) + self.bias[:, None, None]
             return packed_nhwc((out if skip is None else out + skip).relu_())
         settings = (self.bias, self.stride, self.padding, self.dilation, self.groups)

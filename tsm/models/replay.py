@@ -17,8 +17,10 @@ from tsm.models.resnet import Block, Layer, Parts
 from tsm.ops._batch_norm import refuse_double_backward
 from tsm.ops._capture import capturing
 
-_REPEATS = 3
-# A graph keeps its memory. There must be room beside it for a pass of another shape, and to spare.
+_FIRST_REPEATS = 3
+# A capture costs several steps, which a loop that often changes shape would never win back.
+_LATER_REPEATS = 50
+# A graph keeps its memory. There must be room beside it for a smaller pass, and to spare.
 _MEMORY_FACTOR = 3
 
 Pass = Callable[[Tensor], Tensor]
@@ -116,6 +118,7 @@ class _History:
     graphs_key: object = None
     last_key: object = None
     repeats: int = 0
+    needed_repeats: int = _FIRST_REPEATS
     activation_bytes: int = 0
 
 
@@ -136,14 +139,17 @@ def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) 
     key, history = _key(frames, parts, parameters), _HISTORIES.setdefault(backbone, _History())
     history.repeats = history.repeats + 1 if key == history.last_key else 1
     history.last_key = key
-    if history.repeats == _REPEATS and key != history.graphs_key:
+    if history.graphs and frames.numel() > history.graphs.frames.numel():
+        history.graphs = history.graphs_key = None
+    if history.repeats == history.needed_repeats and key != history.graphs_key:
         history.graphs = history.graphs_key = None
         if _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
             with torch.cuda.device(frames.device), suppress(torch.OutOfMemoryError):
                 history.graphs, history.graphs_key = _Graphs(run, frames, layers), key
+                history.needed_repeats = _LATER_REPEATS
     if history.graphs and key == history.graphs_key and history.graphs.owner() is None:
         return _Replay.apply(history.graphs, frames, *(x for x in parameters if x.requires_grad))
-    if history.repeats != _REPEATS - 1:
+    if history.repeats != history.needed_repeats - 1:
         return run(frames)
     before = torch.cuda.memory_allocated(frames.device)
     out = run(frames)

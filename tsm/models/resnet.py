@@ -110,6 +110,7 @@ def is_bare(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._compiled_call_impl
         or "forward" in module.__dict__
+        or "_conv_forward" in module.__dict__
         or not _is_library_code(type(module).forward)
     )
 
@@ -122,7 +123,8 @@ def is_bare_throughout(model: nn.Module) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_library_code(function: Any) -> bool:
     home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.partition(".")[0] in LIBRARIES
+    is_decorated = hasattr(function, "__wrapped__")  # as by torch.no_grad, whose home is torch
+    return home.partition(".")[0] in LIBRARIES and not is_decorated
 
 
 def _is(module: Any, kind: type) -> bool:
@@ -155,12 +157,7 @@ def _read_stem(conv: Any, norm: Any, act: nn.Module, pool: Any) -> Stem | None:
 
 def _read_block(block: Any) -> Block | None:
     depth, children = _DEPTHS.get(type(block)), block._modules
-    if (
-        depth is None
-        or not is_bare(block)
-        or children.get("se") is not None
-        or children.get("drop_path") is not None
-    ):
+    if depth is None or not is_bare(block) or block.se is not None or block.drop_path is not None:
         return None
     if not (_is(children.get("aa"), nn.Identity) and _is(children.get("drop_block"), nn.Identity)):
         return None
@@ -175,7 +172,7 @@ def _read_block(block: Any) -> Block | None:
             return None
         layers.append(Layer(conv, norm))
 
-    if (downsample := children.get("downsample")) is None:
+    if (downsample := block.downsample) is None:
         return Block(shift, layers, None, None)
     if not _is(downsample, nn.Sequential) or len(downsample) not in (2, 3):
         return None
@@ -206,6 +203,8 @@ def _is_norm(norm: Any) -> bool:
         buffers.get("running_mean"),
         buffers.get("running_var"),
     )
+    if getattr(buffers.get("num_batches_tracked"), "dtype", None) != torch.int64:
+        return False
     channels = norm.num_features
     return channels % CHANNEL_UNIT == 0 and all(
         _is_float32(tensor) and tensor.is_contiguous() and tensor.numel() == channels

@@ -110,7 +110,7 @@ class _Function(torch.autograd.Function):
         ctx: Any, grad: Tensor | None, grad_skip: Tensor | None = None, _: None = None
     ) -> Any:
         refuse_double_backward()
-        x, picked, taps, mask, *saved = ctx.saved_tensors
+        x, picked, taps, mask, *saved = map(_restored, ctx.saved_tensors)
         scratch, (eps, frozen) = ctx.scratch, ctx.norms[0]
         norm = Norm._make((*saved[:4], eps))
         grad = torch.zeros_like(picked) if grad is None else packed_nhwc(grad)
@@ -138,6 +138,11 @@ class _Function(torch.autograd.Function):
         elif ctx.has_skip:
             results.append(grad)
         return tuple(results)
+
+
+def _restored(saved: Any) -> Any:
+    """A hook that offloads a saved tensor may bring it back in another layout."""
+    return packed_nhwc(saved) if saved is not None and saved.ndim == 4 else saved
 
 
 def batch_norm_relu(
@@ -175,4 +180,6 @@ def _inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, ...]:
             f"a BatchNorm of {len(weight)} channels needs that many, and in training more than one "
             f"value of each; got shape {tuple(x.shape)}"
         )
+    if weight.device != x.device:
+        raise ArgumentError(f"a BatchNorm is on {weight.device}, but its input is on {x.device}")
     return packed_nhwc(x), weight, bias

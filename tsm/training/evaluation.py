@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from tsm.checkpoints.model_file import load_model
 from tsm.config import Config, DataConfig, Member, Precision, load_config
@@ -13,6 +14,7 @@ from tsm.data.sources import read_catalog
 from tsm.device import place
 from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine
+from tsm.models.network import TSM
 from tsm.training.distributed import first_only, join
 from tsm.training.predictions import Predictions, combine
 from tsm.training.progress import say
@@ -46,6 +48,7 @@ def evaluate(
     for member in members:
         model, info = load_model(Path(member.model))
         place(model, device)
+        cast(TSM, model).fused = config.model.fused
         root = member.root or (None if member.data else config.data.root)
         source = Path(member.data or data), replace(config.data, root=root)
         split, catalog = _read_split(Path(member.model), *source, split)
