@@ -97,7 +97,8 @@ def test_the_papers_networks(backbone, frames, div, options, tmp_path):
     assert result.info.preprocessing.sampling == "dense"
 
 
-def test_mmaction2_brings_its_config_and_leaves_its_training_state(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_mmaction2_brings_its_config_and_leaves_its_training_state(zipped, tmp_path):
     clip, logits, weights = peers.resnet("resnet18", 4, 4, pooled=True)
     content = {
         "state_dict": peers.as_mmaction2(weights) | {"data_preprocessor.mean": torch.zeros(3)},
@@ -105,13 +106,42 @@ def test_mmaction2_brings_its_config_and_leaves_its_training_state(tmp_path):
         "message_hub": argparse.Namespace(history=np.arange(3.0), statistic=np.mean),
         "optimizer": collections.defaultdict(list, {0: [1]}),
     }
-    result = convert(saved(tmp_path, content))
+    result = convert(saved(tmp_path, content, _use_new_zipfile_serialization=zipped))
     torch.testing.assert_close(result.model(clip[None])[0], logits, **TOLERANCE)
     assert vars(result.info.preprocessing) == {
         **{"num_segments": 4, "size": 96, "crop_scale": 0.75, "sampling": "dense"},
         **{"mean": [0.2, 0.4, 0.5], "std": [1, 1, 1], "antialias": False, "average": "logits"},
     }
     assert not (tmp_path / "ran").exists()
+
+
+def resizing(scale, crop, size):
+    return f"dict(type='Resize', scale={scale}), dict(type='{crop}', crop_size={size})"
+
+
+def run_of(interval):
+    return f"dict(type='SampleFrames', clip_len=4, frame_interval={interval}, num_clips=10)"
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "line", "is_ignored"),
+    [
+        (resizing((455, 256), "CenterCrop", 160), "62.5% to 160 px", False),
+        (resizing((-1, 128), "CenterCrop", (96, 96)), "75.0% to 96 px", False),
+        (resizing((-1, 128), "ThreeCrop", 128), "100.0% to 128 px", False),
+        (resizing((-1, 128), "CenterCrop", (96, 64)), "87.5% to 224 px", True),
+        (resizing("(99, 99), keep_ratio=False", "CenterCrop", 96), "87.5% to 224 px", True),
+        (run_of(16), "4, dense sampling", False),
+        (run_of(2), "4, dense sampling", True),
+    ],
+)
+def test_mmaction2s_pipeline_is_followed_or_named(pipeline, line, is_ignored, tmp_path, capsys):
+    weights = peers.as_mmaction2(peers.resnet("resnet18", 2, every=0)[2])
+    config = f"model = dict(backbone=dict(type='ResNet'))\ntest_pipeline = [{pipeline}]"
+    path = saved(tmp_path, {"state_dict": weights, "meta": {"config": config}})
+    assert main(["import", str(path), str(tmp_path / "model.safetensors")]) == 0
+    out = capsys.readouterr().out
+    assert line in out and ("Ignored" in out) == is_ignored
 
 
 def test_mmaction2s_flow_without_a_shift_brings_its_frames_and_normalisation(tmp_path):

@@ -81,6 +81,7 @@ def _findings(conversion: "Conversion") -> dict[str, str]:
         "Pixels": f"mean {_levels(steps.mean)}, std {_levels(steps.std)}",
         "Averaging": steps.average,
         "Assumed": ", ".join(flags) or "nothing",
+        **({"Ignored": "; ".join(conversion.ignored)} if conversion.ignored else {}),
     }
 
 

@@ -33,6 +33,7 @@ class Conversion:
     info: ModelInfo
     assumed: dict[str, Any]
     """The settings that neither the file nor the caller told."""
+    ignored: list[str]
 
 
 def convert(
@@ -84,7 +85,7 @@ def convert(
         )
     except TSMError as error:
         raise TSMError(f"cannot import {path}: {error}") from None
-    return Conversion(found.peer, model.eval(), info, assumed)
+    return Conversion(found.peer, model.eval(), info, assumed, found.ignored)
 
 
 def _recognise(path: Path, content: dict[Any, Any]) -> Findings:

@@ -33,6 +33,8 @@ class Findings:
     """Other arguments of `TSM`, as far as the weights do not show them."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """Fields of `Preprocessing` that differ from the paper's."""
+    ignored: list[str] = field(default_factory=list)
+    """What the file asks for, and a model file cannot hold."""
 
 
 def rename(key: str, rules: Sequence[Rule]) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from tsm.checkpoints.peers.findings import Findings, Rule, mobilenet_layer, wrapped_blocks
+from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError
 
+_CROPS = ("CenterCrop", "ThreeCrop", "TenCrop")
 _NON_LOCAL = {"theta": "query", "phi.0": "key", "g.0": "value", "conv_out": "out"}
 _UNWRAP: list[Rule] = [(r"\.(net|block)(?=\.)", ""), (r"^cls_head\.fc_cls\.", "classifier.")]
 _RESNET_RULES: list[Rule] = [
@@ -83,16 +85,10 @@ def _read_model(backbone: dict[str, Any], findings: Findings, has_non_local: boo
 def _read_pipeline(config: dict[str, Any], findings: Findings) -> None:
     pipeline = config.get("val_pipeline") or config.get("test_pipeline") or []
     steps = {step["type"]: step for step in pipeline}
-    sampler = steps.get("DenseSampleFrames") or steps.get("SampleFrames") or {}
-    if sampler:
-        findings.sampling = "dense" if "DenseSampleFrames" in steps else "uniform"
-    if findings.shift == "none":  # a plain backbone does not know the number
-        findings.num_segments = sampler.get("num_clips", findings.num_segments)
+    _read_sampler(steps, config["model"]["backbone"].get("in_channels", 3) == 3, findings)
+    _read_resizing(steps, findings)
 
     changes = findings.preprocessing
-    if {"Resize", "CenterCrop"} <= steps.keys() and -1 in steps["Resize"]["scale"]:
-        size = steps["CenterCrop"]["crop_size"]
-        changes.update(size=size, crop_scale=size / max(steps["Resize"]["scale"]))
     if pixels := config["model"].get("data_preprocessor") or steps.get("Normalize"):
         if pixels.get("to_bgr"):
             raise TSMError("it was trained on BGR frames, and tsm reads RGB")
@@ -100,6 +96,31 @@ def _read_pipeline(config: dict[str, Any], findings: Findings) -> None:
             changes.update({name: [x / 255 for x in pixels[name]] for name in ("mean", "std")})
     if "score" in _values_of("average_clips", config):
         changes["average"] = "logits"
+
+
+def _read_sampler(steps: dict[str, Any], is_rgb: bool, findings: Findings) -> None:
+    sampler = steps.get("DenseSampleFrames") or steps.get("SampleFrames")
+    if not sampler:
+        return
+    is_run = is_rgb and sampler.get("clip_len", 1) > 1  # of flow, it counts the stacked fields
+    findings.sampling = "dense" if is_run or "DenseSampleFrames" in steps else "uniform"
+    if is_run and (span := sampler["clip_len"] * sampler.get("frame_interval", 1)) != DENSE_SPAN:
+        findings.ignored.append(f"clips that span {span} frames")
+    if findings.shift == "none":  # a plain backbone does not know the number
+        count = "clip_len" if is_run else "num_clips"
+        findings.num_segments = sampler.get(count, findings.num_segments)
+
+
+def _read_resizing(steps: dict[str, Any], findings: Findings) -> None:
+    resize = steps.get("Resize", {})
+    crop: dict[str, Any] = next((steps[name] for name in _CROPS if name in steps), {})
+    scale, size = resize.get("scale"), crop.get("crop_size")
+    sides = set(size) if isinstance(size, list) else {size}
+    if isinstance(scale, list) and resize.get("keep_ratio", True) and size and len(sides) == 1:
+        (size,), short_side = sides, min(side for side in scale if side > 0)
+        findings.preprocessing.update(size=size, crop_scale=size / short_side)
+    elif resize or crop:
+        findings.ignored.append("its resizing, which is not a square crop of a scaled frame")
 
 
 def _values_of(name: str, config: dict[str, Any]) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
 
 from tsm.errors import TSMError
 
@@ -62,6 +63,10 @@ def _read_torch(path: Path) -> object:
     names = set(_NUMPY)
     if zipfile.is_zipfile(path):
         names.update(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    else:
+        with path.open("rb") as file:  # in the old format, three pickles come before the content
+            names.update(*(get_globals_in_pkl(file) for _ in range(4)))
+        names -= _get_allowed_globals().keys()
     stand_ins = [(_Mapping if name.lower().endswith("dict") else _Record, name) for name in names]
     with torch.serialization.safe_globals(list(stand_ins)), path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)
