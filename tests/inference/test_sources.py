@@ -100,24 +100,34 @@ def test_a_stream_without_stamps_is_timed_by_its_arrival(monkeypatch):
     assert times == pytest.approx([0, 0.2, 0.4, 0.6])
 
 
-def test_a_slow_taker_gets_the_newest_frame(monkeypatch):
-    busy, sent = threading.Event(), threading.Event()
+@pytest.mark.parametrize(
+    ("step", "taken"), [(0.5, list(range(12))), (2.5, [0, 3, 6, 9, 11]), (100, [0, 11])]
+)
+def test_of_a_burst_only_a_slow_taker_loses_frames(monkeypatch, step, taken):
+    busy, sent, now, numbers = threading.Event(), threading.Event(), [0], []
 
     def camera():
-        yield 0
-        busy.wait()
-        yield from range(1, 100)
+        for second in range(12):
+            yield sources.Frame(second, second, None)
+            busy.wait()
         sent.set()
         raise VideoError("unplugged")
 
-    monkeypatch.setattr(sources, "MAX_WAIT_SECONDS", -1)
-    frames = sources.freshest(camera())
-    assert next(frames) == 0
-    busy.set()
-    sent.wait()
-    assert next(frames) == 99
+    monkeypatch.setattr(sources, "time", SimpleNamespace(monotonic=lambda: now[0]))
     with pytest.raises(VideoError, match="unplugged"):
-        next(frames)
+        for frame in sources.freshest(camera()):
+            busy.set()
+            sent.wait()
+            numbers.append(frame.number)
+            now[0] += step
+    assert numbers == taken
+
+
+def test_a_recording_keeps_a_long_gap(tmp_path):
+    path = write_timed_video(tmp_path / "gap.mkv", noise(3), [0, 0.1, 90])
+    with sending(path.read_bytes()) as url:
+        times = [frame.time for frame in sources.read_source(url, Pace(0.01))]
+    assert times == pytest.approx([0, 0.1, 90])
 
 
 def test_a_silent_sender_and_one_of_text_are_errors(monkeypatch):

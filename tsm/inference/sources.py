@@ -1,5 +1,6 @@
 """Timed frames from a file, a camera or a stream URL."""
 
+import errno
 import math
 import re
 import sys
@@ -25,7 +26,7 @@ SCHEMES = ("http", "https", "rtmp", "rtmps", "rtp", "rtsp", "rtsps", "srt", "tcp
 _PROTOCOLS = ",".join([*SCHEMES, "crypto", "httpproxy", "tls"])
 TIMEOUT_SECONDS = 10
 MAX_WAIT_SECONDS = 0.25
-MAX_WAITING = 32
+MAX_WAITING = 64
 MAX_GAP_SECONDS = 60
 MAX_JITTER_SECONDS = 0.5
 MAX_MISSING_SECONDS = 1
@@ -49,12 +50,18 @@ def read_source(source: str, pace: Pace) -> Iterator[Frame]:
     try:
         container = av.open(**address, timeout=TIMEOUT_SECONDS, metadata_errors="ignore")
         frames = _decode(source, container, pace)
-        is_recording = container.duration is not None and container.duration > 0
-        yield from frames if is_recording else freshest(frames)
+        yield from frames if _is_recording(container) else freshest(frames)
     except av.ExitError:
         raise VideoError(f"{source}: nothing came for {TIMEOUT_SECONDS} seconds") from None
     except (av.FFmpegError, ValueError) as error:
-        raise VideoError(f"{address['file']}: {getattr(error, 'strerror', error)}") from None
+        cause = str(getattr(error, "strerror", error))
+        if getattr(error, "errno", None) == errno.EIO and source.startswith("http"):
+            cause += "; unless the server takes range requests, an MP4 needs -movflags faststart"
+        raise VideoError(f"{address['file']}: {cause}") from None
+
+
+def _is_recording(container: InputContainer) -> bool:
+    return (container.duration or 0) > 0
 
 
 def _address(source: str) -> dict[str, Any] | None:
@@ -91,6 +98,7 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
     period = float(1 / (stream.guessed_rate or 25))
     # For these, such as the Motion JPEG of many cameras, FFmpeg makes up 25 frames a second.
     has_no_clock = av.format.Flags.no_timestamps in av.format.Flags(container.format.flags)
+    max_gap = math.inf if _is_recording(container) else MAX_GAP_SECONDS
     seconds, last = -period, math.nan
     for packet in _video_packets(container):
         with suppress(av.InvalidDataError):  # a network loses packets
@@ -98,7 +106,7 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
                 sent = math.nan if frame.time is None else frame.time
                 stamp = time.perf_counter() if has_no_clock else sent
                 if not -MAX_JITTER_SECONDS < (step := stamp - last) < 0:
-                    seconds += step if 0 < step < MAX_GAP_SECONDS else period
+                    seconds += step if 0 < step < max_gap else period
                     last = stamp
                 yield seconds, frame
 
@@ -118,7 +126,10 @@ def _video_packets(container: InputContainer) -> Iterator[av.Packet]:
 
 
 def freshest(frames: Any) -> Iterator[Frame]:
-    """Reads on in a thread, and passes over a frame that has waited long, if there is a newer."""
+    """Reads on in a thread, and passes over a waiting frame that would add to the delay.
+
+    Waiting alone is no fault: HLS sends seconds of frames at once, and a quick taker catches up.
+    """
     waiting: deque[tuple[float, Frame]] = deque(maxlen=MAX_WAITING)
     changed, stop = threading.Condition(), threading.Event()
     ending: list[Exception | None] = []
@@ -140,6 +151,7 @@ def freshest(frames: Any) -> Iterator[Frame]:
             changed.notify()
 
     threading.Thread(target=read, daemon=True).start()
+    resume = -math.inf
     try:
         while True:
             with changed:
@@ -148,8 +160,10 @@ def freshest(frames: Any) -> Iterator[Frame]:
                     break
                 arrival, frame = waiting.popleft()
                 is_stale = waiting and time.monotonic() - arrival > MAX_WAIT_SECONDS
-            if not is_stale:
+            if not (is_stale and frame.time < resume):
+                start = time.monotonic()
                 yield frame
+                resume = frame.time + time.monotonic() - start
     finally:
         stop.set()
     if ending[0]:
