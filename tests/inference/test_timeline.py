@@ -1,7 +1,10 @@
 import csv
 import json
+import os
+import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -50,6 +53,30 @@ def test_times_follow_a_variable_frame_rate(colours, video):
     for segment in segments:  # the windows at its ends see some of another colour
         ((_, steady),) = colours.predict(colour_frames(segment.label), top_k=1)
         assert 0.9 * steady < segment.confidence < steady
+
+
+def test_a_repeated_timestamp_spoils_no_other(model, tmp_path):
+    times = [0, 100, 100, 300, 2000, 6000]
+    source, path = write_timed_video(tmp_path / "a.mkv", noise(6), range(6)), tmp_path / "b.mkv"
+    with av.open(source) as old, av.open(path, "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for time, packet in zip(times, old.demux(), strict=False):
+            packet.stream, packet.pts, packet.dts = stream, time, time
+            new.mux(packet)
+    copy = tmp_path / "copy.mp4"
+    assert main(["timeline", str(model), str(path), "--out", str(copy), "--device", "cpu"]) == 0
+    for video in path, copy:
+        assert 1000 * open_video(video).times == pytest.approx(times, abs=0.1)
+
+
+def test_a_closed_pipe_costs_no_file(model, video, tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    out = tmp_path / "out.json"
+    with os.fdopen(writing, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["timeline", str(model), str(video), "--out", str(out)]) == 141
+    assert json.loads(out.read_text())["segments"]
 
 
 def test_frames_without_times_are_refused(colours):

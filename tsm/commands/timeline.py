@@ -32,20 +32,21 @@ def run(arguments: Namespace) -> int:
     recognizer = load_recognizer(arguments)
     windows = recognizer._windows(arguments.VIDEO)
     segments = recognizer._segments(windows, arguments.get("threshold", 0.0))
-    if arguments.get("json"):
-        print(as_json(arguments.VIDEO, segments))
-    else:
-        for segment in segments:
-            print(clock(segment.start), clock(segment.end), caption(segment), sep="  ")
-
-    # The copy comes last, as it takes by far the longest.
-    for path in sorted(paths, key=lambda path: path.suffix.lower() == ".mp4"):
-        if path.suffix.lower() == ".mp4":
-            from tsm.inference.labelled_video import write_labelled_video
-            from tsm.models.network import TSM
-
-            model = cast(TSM, recognizer.model)
-            write_labelled_video(path, windows, segments, model, recognizer._info)
+    try:
+        if arguments.get("json"):
+            print(as_json(arguments.VIDEO, segments))
         else:
-            write_timeline(path, arguments.VIDEO, segments, windows.edges[-1])
+            for segment in segments:
+                print(clock(segment.start), clock(segment.end), caption(segment), sep="  ")
+    finally:  # a closed pipe must not cost the files
+        # The copy comes last, as it takes by far the longest.
+        for path in sorted(paths, key=lambda path: path.suffix.lower() == ".mp4"):
+            if path.suffix.lower() == ".mp4":
+                from tsm.inference.labelled_video import write_labelled_video
+                from tsm.models.network import TSM
+
+                model = cast(TSM, recognizer.model)
+                write_labelled_video(path, windows, segments, model, recognizer._info)
+            else:
+                write_timeline(path, arguments.VIDEO, segments, windows.edges[-1])
     return 0

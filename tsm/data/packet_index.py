@@ -93,8 +93,8 @@ def build_index(path: Path) -> PacketIndex:
         keys["size"] = packets["size"][key_packets]
 
         period = 1 / (stream.guessed_rate or Fraction(25))
-        if clock and stream.time_base:
-            times = packets[clock][frame_packets]
+        if (clock or _pts_tell_time(packets)) and stream.time_base:
+            times = packets[clock or "pts"][frame_packets]
             times.sort()
             times -= times[0]
             tick, last_period = stream.time_base, last_duration * stream.time_base or period
@@ -174,6 +174,17 @@ def _has_unique_pts(packets: np.ndarray) -> bool:
         NO_TIME not in packets["pts"]
         and np.diff(np.sort(pts)).all()
         and (np.diff(key_pts) > 0).all()
+    )
+
+
+def _pts_tell_time(packets: np.ndarray) -> bool:
+    """A few may repeat, but they must not start again."""
+    shown = packets["hidden"] == 0
+    pts, is_key = packets["pts"][shown], packets["key"][shown] == 1
+    return bool(
+        NO_TIME not in pts
+        and 2 * len(np.unique(pts)) > len(pts)
+        and (pts == np.maximum.accumulate(pts))[is_key].all()
     )
 
 

@@ -34,7 +34,7 @@ def write_labelled_video(
         first, stop = np.searchsorted(windows.edges, [segment.start, segment.end])
         shown[first:stop] = [segment] * (stop - first)
     labels = [None if segment is None else info.classes.index(segment.label) for segment in shown]
-    heat_maps, slot = _heat_maps(windows, labels, model), -1
+    heat_maps, slot, pts = _heat_maps(windows, labels, model), -1, -1
 
     try:
         with replacing(path) as file, av.open(file, "w", "mp4") as container:
@@ -53,7 +53,8 @@ def write_labelled_video(
                     overlay = overlay or _overlay(image.size, caption(current), heat, info)
                     image.paste(overlay, mask=overlay)
                 frame = av.VideoFrame.from_image(image)
-                frame.pts, frame.time_base = round(time / TICK), TICK
+                pts = max(pts + 1, round(time / TICK))  # two frames may share a time
+                frame.pts, frame.time_base = pts, TICK
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
     except av.FFmpegError as error:

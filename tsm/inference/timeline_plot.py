@@ -1,6 +1,7 @@
 """Draws a timeline: a row a class, a bar a segment."""
 
 import io
+import warnings
 from collections import defaultdict
 
 from matplotlib.collections import PolyCollection
@@ -39,7 +40,9 @@ def plot(title: str, segments: list[Segment], duration: float, kind: str) -> byt
     axes.set_title(title, parse_math=False)
     axes.grid(color="0.9")
     content = io.BytesIO()
-    figure.savefig(content, format=kind, dpi=120)
+    with warnings.catch_warnings():  # of each character that is drawn as a box
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format=kind, dpi=120)
     return content.getvalue()
 
 
