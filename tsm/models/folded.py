@@ -68,8 +68,8 @@ class FoldedConv:
     def relu(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         """relu(conv(x) + bias + skip)"""
         if self._began_finite is None:
-            # cuDNN's ReLU turns NaN into 0, which would hide an overflow. A check at every call
-            # would cost another pass over the activations.
+            # Whether a ReLU keeps NaN is up to cuDNN's kernel, and a 0 would hide an overflow.
+            # A check at every call would cost another pass over the activations.
             operands = [x, self.weight, self.bias] + ([] if skip is None else [skip])
             self._began_finite = all(operand.isfinite().all() for operand in operands)
         if not (x.is_cuda and torch.backends.cudnn.enabled and self._began_finite):
