@@ -39,14 +39,14 @@ def run(arguments: Namespace) -> int:
             for segment in segments:
                 print(clock(segment.start), clock(segment.end), caption(segment), sep="  ")
     finally:  # a closed pipe must not cost the files
-        # The copy comes last, as it takes by far the longest.
-        for path in sorted(paths, key=lambda path: path.suffix.lower() == ".mp4"):
-            if path.suffix.lower() == ".mp4":
-                from tsm.inference.labelled_video import write_labelled_video
-                from tsm.models.network import TSM
-
-                model = cast(TSM, recognizer.model)
-                write_labelled_video(path, windows, segments, model, recognizer._info)
-            else:
+        copies = [path for path in paths if path.suffix.lower() == ".mp4"]
+        for path in paths:
+            if path not in copies:
                 write_timeline(path, arguments.VIDEO, segments, windows.edges[-1])
+        for path in copies:  # last, as they take by far the longest
+            from tsm.inference.labelled_video import write_labelled_video
+            from tsm.models.network import TSM
+
+            model = cast(TSM, recognizer.model)
+            write_labelled_video(path, windows, segments, model, recognizer._info)
     return 0
