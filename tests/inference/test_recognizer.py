@@ -60,6 +60,17 @@ def test_an_overflow_is_an_error_wherever_the_model_runs(shift, tmp_path, device
     path = write_model(tmp_path / "model.safetensors", "resnet18", shift=shift)
     recognizer = tsm.load(path, device)
     recognizer.model.backbone.layer3[0].bn2.bias.data[:] = torch.inf
+    assert_every_use_is_an_error(recognizer, tmp_path)
+
+
+@pytest.mark.parametrize("shift", ["causal", "past_first"])
+def test_one_channel_that_overflows_is_enough(shift, tmp_path):
+    recognizer = tsm.load(write_model(tmp_path / "model.safetensors", shift=shift), "cpu")
+    recognizer.model.backbone.layer4[0].bn2.bias.data[0] = torch.inf
+    assert_every_use_is_an_error(recognizer, tmp_path)
+
+
+def assert_every_use_is_an_error(recognizer, tmp_path):
     video = write_timed_video(tmp_path / "video.mkv", noise(2), [0, 0.1])
     for use in (
         lambda: recognizer.predict(video),

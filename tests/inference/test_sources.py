@@ -101,13 +101,19 @@ def test_a_stream_without_stamps_is_timed_by_its_arrival(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("step", "taken"), [(0.5, list(range(12))), (2.5, [0, 3, 6, 9, 11]), (100, [0, 11])]
+    ("count", "step", "taken"),
+    [
+        (12, 0.5, list(range(12))),
+        (12, 2.5, [0, 3, 6, 9, 11]),
+        (12, 100, [0, 11]),
+        (100, 100, [0, 99]),
+    ],
 )
-def test_of_a_burst_only_a_slow_taker_loses_frames(monkeypatch, step, taken):
+def test_of_a_burst_only_a_slow_taker_loses_frames(monkeypatch, count, step, taken):
     busy, sent, now, numbers = threading.Event(), threading.Event(), [0], []
 
     def camera():
-        for second in range(12):
+        for second in range(count):
             yield sources.Frame(second, second, None)
             busy.wait()
         sent.set()
