@@ -16,7 +16,7 @@ from tsm.ops._temporal_shift import group_ends
 def runs_frame_by_frame(model: nn.Module) -> TypeGuard[TSM]:
     """Whether each frame has logits of its own, which depend on no later frame.
 
-    Of a hook or a user's module that is unknown, and a step would bypass some.
+    A model with hooks or a user's modules never counts: they may look ahead, or be bypassed.
     """
     if type(model) is not TSM or not is_bare_throughout(model):
         return False
