@@ -6,6 +6,8 @@ from pathlib import Path
 import av
 import numpy as np
 
+from tsm.data.video_file import ANY_METADATA
+
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "videos"
 MANIFEST = {
     entry["file"]: entry for entry in json.loads((FIXTURES / "manifest.json").read_text("utf-8"))
@@ -82,7 +84,7 @@ def remux(source, target, edit):
 
 
 def decode_in_order(path):
-    with av.open(path, metadata_errors="ignore") as container:
+    with av.open(path, **ANY_METADATA) as container:
         return np.stack(
             [f.to_ndarray(format="rgb24", threads=1) for f in container.decode(video=0)]
         )

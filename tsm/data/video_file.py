@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -18,6 +19,8 @@ from tsm.errors import VideoError
 SELF_CONTAINED_FORMATS = (
     "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,ogg,yuv4mpegpipe"
 )
+# PyAV 18 refuses a file whose title is not UTF-8 unless told otherwise; 19 has no such option.
+ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
 @contextmanager
@@ -34,7 +37,7 @@ def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputConta
                 "format_whitelist": SELF_CONTAINED_FORMATS,
                 "protocol_whitelist": "file",
             },
-            metadata_errors="ignore",
+            **ANY_METADATA,
         )
     except av.FFmpegError as error:
         cause = error.strerror if isinstance(error, OSError) else "not a video, or cut short"

@@ -17,6 +17,7 @@ import numpy as np
 from av.container import InputContainer
 
 from tsm.data.pyav_video import upright
+from tsm.data.video_file import ANY_METADATA
 from tsm.errors import VideoError
 from tsm.inference.pace import Pace
 from tsm.inference.windows import open_timed, pictures_in_order
@@ -48,7 +49,7 @@ def read_source(source: str, pace: Pace) -> Iterator[Frame]:
         yield from map(Frame, range(len(indices)), times[indices].tolist(), pictures)
         return
     try:
-        container = av.open(**address, timeout=TIMEOUT_SECONDS, metadata_errors="ignore")
+        container = av.open(**address, timeout=TIMEOUT_SECONDS, **ANY_METADATA)
         frames = _decode(source, container, pace)
         yield from frames if _is_recording(container) else freshest(frames)
     except av.ExitError:
