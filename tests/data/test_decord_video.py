@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.data.numbered_videos import FIXTURES, MANIFEST, PLAYABLE, assert_shows, write_video
-from tsm.data.video import open_video
+from tsm.data.readers import open_video
 from tsm.errors import TSMError, VideoError
 
 needs_decord = pytest.mark.skipif(not find_spec("decord"), reason="needs decord")

@@ -3,7 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tests.data.numbered_videos import assert_shows, picture
-from tsm.data.video import open_video
+from tsm.data.readers import open_video
 from tsm.errors import VideoError
 
 

@@ -18,7 +18,7 @@ from tests.data.numbered_videos import (
     write_video,
 )
 from tsm.data import pyav_video
-from tsm.data.video import open_video
+from tsm.data.readers import open_video
 from tsm.errors import VideoError
 
 OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from tests.data.numbered_videos import BROKEN, FIXTURES, assert_shows, picture
 from tsm.data.prepared_video import Encoding, write_prepared
-from tsm.data.video import open_video
+from tsm.data.readers import open_video
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 
 CLIP = FIXTURES / "bt601.mp4"

@@ -25,9 +25,10 @@ from tsm.data.catalog import Catalog
 from tsm.data.directions import mirrored_labels
 from tsm.data.flow import negate_x, read_inputs
 from tsm.data.rand_augment import rand_augment
+from tsm.data.readers import open_reader
 from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
 from tsm.data.sources import read_catalog
-from tsm.data.video import Video, open_reader
+from tsm.data.video import Video
 from tsm.errors import ArgumentError, TSMError, VideoError
 
 

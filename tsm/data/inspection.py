@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from tsm.config import DataConfig
 from tsm.data.catalog import UNSPLIT, Catalog, Example
-from tsm.data.video import Video, open_video
+from tsm.data.readers import open_video
+from tsm.data.video import Video
 from tsm.data.workers import map_unordered
 from tsm.errors import VideoError
 

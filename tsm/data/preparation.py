@@ -13,7 +13,8 @@ from tsm.data.atomic import PARTIAL_FILES
 from tsm.data.catalog import Catalog, prepared_name
 from tsm.data.manifest import MANIFEST, read_manifest, write_manifest
 from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
-from tsm.data.video import Video, image_names, open_video
+from tsm.data.readers import open_video
+from tsm.data.video import Video, image_names
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
 

@@ -13,8 +13,8 @@ from tsm.config import Average, flow_fields
 from tsm.data.augmentation import View, fixed_views
 from tsm.data.batch import BatchTransform, Clip, collate
 from tsm.data.flow import WrongInputError, negate_x, read_inputs
+from tsm.data.readers import open_video
 from tsm.data.sampling import fixed_clips
-from tsm.data.video import open_video
 from tsm.errors import ArgumentError, ArgumentTypeError, TSMError, VideoError
 
 Video = str | PathLike[str] | Tensor | np.ndarray

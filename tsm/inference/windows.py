@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import Preprocessing
-from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video, open_video
+from tsm.data.readers import open_video
+from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 from tsm.inference.clips import Preprocessor, on_host
 

@@ -1,0 +1,39 @@
+"""Chooses the reader for a video file, a folder of images or a prepared file."""
+
+import os
+from pathlib import Path
+
+from tsm.config import Decoder
+from tsm.data.video import PREPARED_SUFFIX, Video
+from tsm.errors import ArgumentError, VideoError
+
+
+def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Video:
+    """Open a local video file with `decoder`, a folder of numbered frames, or a prepared file."""
+    if decoder not in ("pyav", "decord"):
+        raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
+    return open_reader(Path(path), decoder)
+
+
+def open_reader(path: Path, decoder: Decoder, index_folder: Path | None = None) -> Video:
+    """Indexes that are slow to build are kept in `index_folder`, for any process to find."""
+    path = path.absolute()
+    # Each reader imports a slow library of its own, so only the one in use is loaded.
+    try:
+        if path.is_dir():
+            from tsm.data.frame_folder import FrameFolder
+
+            return FrameFolder(path)
+        if path.suffix == PREPARED_SUFFIX:
+            from tsm.data.prepared_video import PreparedVideo
+
+            return PreparedVideo(path)
+        if decoder == "decord":
+            from tsm.data.decord_video import DecordVideo
+
+            return DecordVideo(path, index_folder)
+        from tsm.data.pyav_video import PyAVVideo
+
+        return PyAVVideo(path, index_folder)
+    except OSError as error:
+        raise VideoError(f"{path}: {error.strerror}") from error
