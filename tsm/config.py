@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from difflib import get_close_matches
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from jsonargparse import ArgumentError as ParserError
@@ -18,6 +18,13 @@ from jsonargparse import ArgumentParser
 from tsm.errors import ArgumentError
 
 VERSION = 1
+
+# Far above any use, and low enough that a slip or a damaged file gets a message, not all memory.
+MAX_CLASSES = 100_000
+MAX_SEGMENTS = 1024
+MAX_SIZE = 4096
+MAX_CHANNELS = 256
+MAX_CLIP_VALUES = 2**30  # segments x channels x size x size
 
 Average = Literal["logits", "probabilities"]
 Decoder = Literal["pyav", "decord"]
@@ -28,6 +35,25 @@ Sampling = Literal["uniform", "dense"]
 def require(holds: bool, name: str, value: object, rule: str) -> None:
     if not holds:
         raise ArgumentError(f"{name} must be {rule}, not {value!r}")
+
+
+def require_choice(name: str, value: object, kind: Any) -> None:
+    """If the type `kind` has a `Literal` in it, `value` must be one that it lists."""
+    kinds = [kind, *get_args(kind)]
+    choices = [choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
+    if isinstance(value, list | tuple) and tuple in map(get_origin, kinds):
+        for item in value if get_origin(kind) is tuple else ():
+            require_choice(name, item, get_args(kind)[0])
+    elif choices and not (value is None and type(None) in kinds):
+        require(value in choices, name, value, f"one of {', '.join(map(str, choices))}")
+    elif kind is bool:  # "false" would count as true
+        require(not isinstance(value, str), name, value, "True or False")
+
+
+def check_choices(settings: Any, prefix: str = "") -> None:
+    """A dataclass that is built in Python has not been through the parser, which checks these."""
+    for setting in fields(settings):
+        require_choice(prefix + setting.name, getattr(settings, setting.name), setting.type)
 
 
 def flow_fields(channels: int) -> int:
@@ -77,6 +103,7 @@ class ModelConfig:
     """On CUDA, run a ResNet's BatchNorm, ReLU, skip connections and shifts as fused kernels."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "model.")
         require(self.pretrained != "", "model.pretrained", "", "true, false or a file")
         require(self.start_from != "", "model.start_from", "", "a model file or a run folder")
         flow_fields(self.in_channels)
@@ -121,6 +148,7 @@ class DataConfig:
     """Processes that decode. By default it follows the CPUs that this process may use."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "data.")
         require(self.fold >= 1, "data.fold", self.fold, "at least 1")
         require(self.size >= 1, "data.size", self.size, "at least 1")
         low, high = self.crop_scale
@@ -178,6 +206,7 @@ class TrainConfig:
     """Seeds the initial weights, the held-out videos, the order and the augmentation."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "train.")
         for name in "epochs", "batch_size", "accumulate", "reference_batch":
             count = getattr(self, name)
             require(count is None or count >= 1, f"train.{name}", count, "at least 1")
@@ -206,6 +235,7 @@ class EvalConfig:
     """What is averaged over a video's views; by default as the model file says, or logits."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "eval.")
         require(self.clips is None or self.clips >= 1, "eval.clips", self.clips, "at least 1")
 
 
