@@ -23,5 +23,6 @@ train:
   label_smoothing: 0.0
 eval:
   crops: 3
+  size: 256
   clips: 2
   average: logits

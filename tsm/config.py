@@ -231,12 +231,15 @@ class EvalConfig:
     """1 is the centre; 3 cover the frame; 10 are the corners and the centre, also mirrored."""
     clips: int | None = None
     """Clips from each video; by default 1, or 10 with dense sampling."""
+    size: int | None = None
+    """Side that the views are scaled to, in pixels; by default the model's own."""
     average: Average | None = None
     """What is averaged over a video's views; by default as the model file says, or logits."""
 
     def __post_init__(self) -> None:
         check_choices(self, "eval.")
         require(self.clips is None or self.clips >= 1, "eval.clips", self.clips, "at least 1")
+        require(self.size is None or self.size >= 1, "eval.size", self.size, "at least 1")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,6 +69,22 @@ def test_views_of_different_videos_never_mix(data, tmp_path, monkeypatch):
     assert results[0].exp().sum(1).tolist() == pytest.approx([20] * 6, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("changes", "protocol", "side"),
+    [({}, {}, 16), ({"three_crop_size": 20}, {}, 20), ({"three_crop_size": 20}, {"size": 24}, 24)],
+)
+def test_three_crops_have_the_models_size(data, tmp_path, monkeypatch, changes, protocol, side):
+    sides, frames_of = set(), tsm.TSM.frames_of
+
+    def recorded(model, clips):
+        sides.add(clips.shape[-1])
+        return frames_of(model, clips)
+
+    monkeypatch.setattr(tsm.TSM, "frames_of", recorded)
+    predict(write_model(tmp_path / "model", **changes), data, crops=3, **protocol)
+    assert sides == {side}
+
+
 def test_one_sure_view_sways_logits_more_than_probabilities():
     views = torch.tensor([[30.0, 0], [0, 3], [0, 3]])
     assert average_views(views, "logits").argmax() == 0

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ from tsm.data.atomic import write_atomically
 from tsm.errors import TSMError
 from tsm.models.network import TSM
 
-VERSION = 1
+VERSION = 2
 METADATA_KEY = "tsm"
 MODEL_FILE = "model.safetensors"
 
@@ -34,9 +34,12 @@ class Preprocessing:
     antialias: bool = True
     average: Average = "logits"
     """What is averaged over several views of a video."""
+    three_crop_size: int | None = None
+    """The side of each of three crops, where an imported protocol has another than `size`."""
 
     def __post_init__(self) -> None:
-        for name, count in ("num_segments", self.num_segments), ("size", self.size):
+        counts = {"num_segments": self.num_segments, "size": self.size}
+        for name, count in (counts | {"three_crop_size": self.three_crop_size or 1}).items():
             require(isinstance(count, int) and count >= 1, name, count, "a positive integer")
         require(0 < self.crop_scale <= 1, "crop_scale", self.crop_scale, "in (0, 1]")
         require(len(self.mean) == len(self.std) > 0, "mean", self.mean, "as long as std")
@@ -44,6 +47,10 @@ class Preprocessing:
         require(self.sampling in get_args(Sampling), "sampling", self.sampling, "uniform or dense")
         averages = get_args(Average)
         require(self.average in averages, "average", self.average, " or ".join(averages))
+
+    def with_peers_three_crops(self) -> "Preprocessing":
+        """The peers' three crops keep the scale of one, so 224 pixels of 256 become 256."""
+        return replace(self, three_crop_size=round(self.size / self.crop_scale))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +125,10 @@ def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:
             raise TSMError(
                 f"{path} has format version {version}; this tsm reads up to {VERSION}. Upgrade tsm."
             )
-        return ModelInfo(preprocessing=Preprocessing(**fields.pop("preprocessing")), **fields)
+        steps = Preprocessing(**fields.pop("preprocessing"))
+        if version == 1 and (steps.size >= 224 or not steps.antialias):  # it may be imported
+            steps = steps.with_peers_three_crops()
+        return ModelInfo(preprocessing=steps, **fields)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise TSMError(f"the metadata of {path} is damaged: {error!r}") from None
 

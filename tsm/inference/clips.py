@@ -33,10 +33,10 @@ class Preprocessor:
 
 
 def cut_views(frames: Tensor, steps: Preprocessing, crops: int = 1, label: int = -1) -> list[Clip]:
-    """The crops of one clip. Three take in the whole short side, at the scale of the others."""
+    """The crops of one clip. Three take in the whole short side."""
     scale, size = steps.crop_scale, steps.size
     if crops == 3:
-        scale, size = 1, round(size / scale)
+        scale, size = 1, steps.three_crop_size or size
     clips = []
     for view in fixed_views(frames.shape[1], frames.shape[2], scale, crops):
         pixels = negate_x(frames) if view.mirror and flow_fields(len(steps.mean)) else frames

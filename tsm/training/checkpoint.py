@@ -20,7 +20,7 @@ METADATA_KEY = "tsm_checkpoint"
 TENSOR = "$tensor"
 MAY_CHANGE = (
     *("device", "data.root", "data.workers", "data.max_unreadable"),
-    *("train.checkpoint_seconds", "eval.crops", "eval.clips"),
+    *("train.checkpoint_seconds", "eval.crops", "eval.clips", "eval.size"),
 )
 
 

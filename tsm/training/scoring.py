@@ -41,7 +41,10 @@ class Scorer:
         batch_size: int,
         skipped: Skipped,
     ) -> None:
-        self._steps = steps = info.preprocessing
+        steps = info.preprocessing
+        if protocol.size:
+            steps = replace(steps, size=protocol.size, three_crop_size=None)
+        self._steps = steps
         self._examples, self._batch_size = catalog.splits[split], batch_size
         self._average = protocol.average or steps.average
         if split not in catalog.labelled_splits():  # the dataset needs labels, but none is read

@@ -72,7 +72,7 @@ def convert(
             std=list(model.std),
             sampling=settle("sampling", sampling, found.sampling, "uniform"),
         )
-        steps = replace(steps, **found.preprocessing)
+        steps = replace(steps, **found.preprocessing).with_peers_three_crops()
         fields = model.in_channels // len(steps.mean)  # a mean of flow is that of one x and y
         steps = replace(steps, mean=steps.mean * fields, std=steps.std * fields)
         is_dense = steps.sampling == "dense"
