@@ -2,9 +2,12 @@
 
 import io
 import os
+import signal
 import sys
+import threading
 from argparse import Action
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
@@ -43,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     command, arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        return command.run(arguments)
+        with _exiting_on_signals():
+            return command.run(arguments)
     except BrokenPipeError:  # the reader has all it wants, as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -53,6 +57,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind a command as Ctrl-C does, which removes its temporary files."""
+    with ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+                if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+                    signal.signal(number, lambda received, _: sys.exit(128 + received))
+                    handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _parse(argv: Sequence[str]) -> tuple[ModuleType, Namespace]:

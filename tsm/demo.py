@@ -25,10 +25,10 @@ SCENES = {"train": 64, "test": 20}
 def run_demo(out: Path | None = None) -> None:
     """Writes the videos, trains, scores the model and labels a video of each class."""
     out = out or run_folder.unused_folder("demo")
-    run_folder.require_unused(out)
     videos = out / "videos"
-    say(f"Writing videos to {videos}. Their classes differ only in the order of the frames.")
-    write_videos(videos)
+    with run_folder.new_folder(out):
+        say(f"Writing videos to {videos}. Their classes differ only in the order of the frames.")
+        write_videos(videos)
     run = train(videos, out / "run", config="demo")
     split, predictions = evaluate(run, videos, "test", load_config("demo"))
     scores = predictions.scores()

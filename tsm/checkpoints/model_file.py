@@ -12,8 +12,8 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from tsm.config import Average, Sampling, require
-from tsm.data.atomic import write_atomically
 from tsm.errors import TSMError
+from tsm.files import write_file
 from tsm.models.network import TSM
 
 VERSION = 2
@@ -68,8 +68,8 @@ class ModelInfo:
         require(seconds is None or 0 < seconds < math.inf, "clip_seconds", seconds, "positive")
 
 
-def save_model(path: Path, model: nn.Module, info: ModelInfo) -> None:
-    write_atomically(path, encode_model(model, info))
+def save_model(path: Path, model: nn.Module, info: ModelInfo, *, replace: bool = True) -> None:
+    write_file(path, encode_model(model, info), replace=replace)
 
 
 def encode_model(model: nn.Module, info: ModelInfo) -> bytes:

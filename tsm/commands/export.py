@@ -16,14 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from tsm.checkpoints.model_file import load_model
-    from tsm.checkpoints.new_file import new_file
-    from tsm.data.atomic import write_atomically
+    from tsm.files import new_file, write_file
     from tsm.inference.export import export
     from tsm.models.network import TSM
 
     out = new_file(arguments.OUT, ".onnx")
     model, info = load_model(Path(arguments.MODEL))
     content, difference = export(cast(TSM, model), info, arguments.get("streaming", False))
-    write_atomically(out, content)
+    write_file(out, content)
     print(f"Wrote {out}; in ONNX Runtime its logits are within {difference:.1e} of PyTorch's")
     return 0

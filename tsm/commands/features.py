@@ -22,8 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     import numpy as np
 
-    from tsm.checkpoints.new_file import new_file
-    from tsm.data.atomic import replacing
+    from tsm.files import new_file, writing
 
     out = new_file(arguments.out, ".npz")
     recognizer = load_recognizer(arguments)
@@ -36,7 +35,7 @@ def run(arguments: Namespace) -> int:
             report(error)
     if parts:
         arrays: dict = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        with replacing(out) as file:
+        with writing(out) as file:
             np.savez(file, version=VERSION, videos=arguments.VIDEO, **arrays)
         print("Wrote {}: {} x {} features".format(out, *arrays["features"].shape))
     return int(len(parts) < len(arguments.VIDEO))

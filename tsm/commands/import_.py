@@ -26,15 +26,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from tsm.checkpoints.model_file import save_model
-    from tsm.checkpoints.new_file import new_file
     from tsm.checkpoints.peers.convert import convert
     from tsm.data.annotations.class_list import read_class_list
+    from tsm.files import new_file
 
     out, names = new_file(arguments.OUT, ".safetensors"), arguments.get("classes")
     classes = read_class_list(Path(names)) if names else None
     settings = {name: arguments.get(name) for name in SETTINGS}
     conversion = convert(Path(arguments.CHECKPOINT), classes=classes, **settings)
-    save_model(out, conversion.model, conversion.info)
+    save_model(out, conversion.model, conversion.info, replace=False)
     for title, text in _findings(conversion).items():
         print(f"{title:<10} {text}")
     print(f"Wrote {out}")

@@ -8,7 +8,8 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_data_arguments
-from tsm.config import load_config, require
+from tsm.config import load_config
+from tsm.files import new_file
 
 SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf")
 SHOWN = 10
@@ -23,9 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     config = load_config(arguments.get("config"), {"data": arguments.as_dict().get("data", {})})
-    sheet = arguments.get("sheet")
-    is_image = sheet is None or Path(sheet).suffix.lower() in SHEET_SUFFIXES
-    require(is_image, "sheet", sheet, f"a name that ends in one of {', '.join(SHEET_SUFFIXES)}")
+    if (sheet := arguments.get("sheet")) is not None:
+        new_file(sheet, *SHEET_SUFFIXES, parents=True)
 
     from tsm.data.inspection import Inspection
     from tsm.data.sources import read_catalog

@@ -7,6 +7,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_data_arguments, data_config, report
 from tsm.errors import TSMError
+from tsm.files import locked
 
 SHORT_SIDE = 256
 QUALITY = 90
@@ -38,24 +39,28 @@ def run(arguments: Namespace) -> int:
     )
     if out.resolve().is_relative_to(data.resolve()):
         raise TSMError(f"{out} would become part of {data}; choose an OUT outside it")
-    job = Preparation(read_catalog(data, config), out, encoding, config.workers)
-    if not job.up_to_date and not any(job.pending.values()):
-        raise TSMError(f"none of the videos of {data} is there; --data.root says where they lie")
+    catalog = read_catalog(data, config)
+    with locked(out):
+        job = Preparation(catalog, out, encoding, config.workers)
+        if not job.up_to_date and not any(job.pending.values()):
+            raise TSMError(
+                f"none of the videos of {data} is there; --data.root says where they lie"
+            )
 
-    needed = job.estimate_bytes()
-    free = shutil.disk_usage(next(filter(Path.exists, [out, *out.absolute().parents]))).free
-    space = f"about {decimal(needed)}, and {decimal(free)} are free"
-    if needed > free + job.outdated_bytes():
-        raise TSMError(f"{out} needs {space}; lower --fps, --short_side or --quality")
-    say(f"{job.up_to_date} videos are up to date. The other {len(job.pending)} need {space}.")
+        needed = job.estimate_bytes()
+        free = shutil.disk_usage(next(filter(Path.exists, [out, *out.absolute().parents]))).free
+        space = f"about {decimal(needed)}, and {decimal(free)} are free"
+        if needed > free + job.outdated_bytes():
+            raise TSMError(f"{out} needs {space}; lower --fps, --short_side or --quality")
+        say(f"{job.up_to_date} videos are up to date. The other {len(job.pending)} need {space}.")
 
-    failures = 0
-    with ProgressBar("preparing", len(job.pending)) as bar:
-        for error in job.run():
-            if error:
-                report(error)
-                failures += 1
-            bar.advance(1)
+        failures = 0
+        with ProgressBar("preparing", len(job.pending)) as bar:
+            for error in job.run():
+                if error:
+                    report(error)
+                    failures += 1
+                bar.advance(1)
     say(f"Prepared {len(job.pending) - failures} videos; {failures} could not be read.")
     print(out)
     return 1 if failures else 0

@@ -25,10 +25,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.checkpoints.new_file import new_file
+    from tsm.files import new_file
     from tsm.inference.timeline_files import PLOTS, TEXTS, as_json, caption, clock, write_timeline
 
-    paths = [new_file(name, *TEXTS, *PLOTS, ".mp4") for name in arguments.get("out") or []]
+    named = [new_file(name, *TEXTS, *PLOTS, ".mp4") for name in arguments.get("out") or []]
+    paths = {path.resolve(): path for path in named}.values()
     recognizer = load_recognizer(arguments)
     windows = recognizer._windows(arguments.VIDEO)
     segments = recognizer._segments(windows, arguments.get("threshold", 0.0))

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from torch.nn.functional import pad
 
 from tsm.config import Config
-from tsm.data.atomic import replacing
 from tsm.data.batch import BatchTransform, collate
 from tsm.data.catalog import UNSPLIT, Catalog, Example
 from tsm.data.dataset import recipe_dataset
 from tsm.errors import TSMError, VideoError
+from tsm.files import writing
 
 CLIPS = 12
 GAP = 0.01  # of a frame's width
@@ -53,7 +53,7 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
             title.encode(errors="replace").decode(), loc="left", fontsize=9, parse_math=False
         )
         axes.set_axis_off()
-    with replacing(path) as file, warnings.catch_warnings():
+    with writing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         figure.savefig(file, format=path.suffix[1:].lower())
 

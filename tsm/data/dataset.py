@@ -2,11 +2,9 @@
 
 import math
 import os
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -30,6 +28,7 @@ from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
 from tsm.data.sources import read_catalog
 from tsm.data.video import Video
 from tsm.errors import ArgumentError, TSMError, VideoError
+from tsm.files import scratch_folder
 
 
 class VideoDataset(Dataset[Clip | TSMError]):
@@ -98,8 +97,8 @@ class VideoDataset(Dataset[Clip | TSMError]):
         self._mirrored = mirrored_labels(self.classes) if swaps else range(len(self.classes))
         self.paths = _Paths(catalog.root, [catalog.file_of(e.name) for e in examples])
         self._spans = np.array([[e.start for e in examples], [e.end for e in examples]]).T
-        self._index_folder = Path(tempfile.mkdtemp(prefix="tsm-indexes-"))
-        weakref.finalize(self, _remove_if_owner, self._index_folder, os.getpid())
+        weakref.finalize(self, (ending := ExitStack()).close)
+        self._index_folder = ending.enter_context(scratch_folder())
 
     def set_epoch(self, epoch: int) -> None:
         """Call before iterating over each epoch, or all epochs draw the same clips."""
@@ -183,11 +182,6 @@ class _Paths(Sequence[Path]):
         if isinstance(at := range(len(self))[index], range):
             return [self[i] for i in at]
         return self._root / self._text[self._ends[at] : self._ends[at + 1]]
-
-
-def _remove_if_owner(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tsm.data.atomic import replacing
 from tsm.data.packet_index import PacketIndex, build_index
 from tsm.errors import TSMError
+from tsm.files import writing
 
 # Below this, indexing is a small part of reading a clip.
 MIN_FRAMES = 1000
@@ -29,6 +29,6 @@ def cached_index(path: Path, folder: Path | None) -> PacketIndex:
     index = build_index(path)
     if len(index.frame_packets) >= MIN_FRAMES or not index.timed:
         # A full disk must cost only time.
-        with suppress(TSMError), replacing(file) as stream:
+        with suppress(TSMError), writing(file) as stream:
             np.savez(stream, allow_pickle=False, **vars(index) | {"clock": index.clock or ""})
     return index

@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from tsm.data.atomic import replacing
 from tsm.data.catalog import Catalog, Example, ordered
 from tsm.errors import TSMError
+from tsm.files import writing
 
 MANIFEST = "prepared.json"
 VERSION = 1
@@ -18,7 +18,7 @@ def write_manifest(folder: Path, catalog: Catalog, *, complete: bool) -> None:
         for split, examples in catalog.splits.items()
     }
     record = {"version": VERSION, "complete": complete, "classes": catalog.classes}
-    with replacing(folder / MANIFEST) as file:
+    with writing(folder / MANIFEST, replace=True) as file:
         file.write(f"{json.dumps(record | {'splits': splits})}\n".encode())
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tsm.data.atomic import PARTIAL_FILES
 from tsm.data.catalog import Catalog, prepared_name
 from tsm.data.manifest import MANIFEST, read_manifest, write_manifest
 from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
@@ -17,6 +16,7 @@ from tsm.data.readers import open_video
 from tsm.data.video import Video, image_names
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
+from tsm.files import PARTIAL_FILES, remove_leftovers
 
 PROBED_VIDEOS = 16
 PROBED_FRAMES = 3
@@ -59,8 +59,7 @@ class Preparation:
     def run(self) -> Iterator[VideoError | None]:
         """Yields once for each pending video: None, or why it could not be read."""
         write_manifest(self._out, self._catalog, complete=False)
-        for leftover in self._out.rglob(PARTIAL_FILES):
-            leftover.unlink(missing_ok=True)
+        remove_leftovers(self._out.rglob(PARTIAL_FILES))
         # The largest first, so that no core is left alone with one at the end.
         names = sorted(self.pending, key=self.pending.__getitem__, reverse=True)
         for _, error in map_unordered(self._write, names, self._workers):

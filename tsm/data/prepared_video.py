@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from tsm.config import require
-from tsm.data.atomic import replacing
 from tsm.data.images import decode_image, encode_jpeg, shrunk_pixels
 from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video, require_file
 from tsm.errors import VideoError
+from tsm.files import writing
 
 VERSION = 1
 MAGIC = b"TSMFRAME"
@@ -64,7 +64,7 @@ def write_prepared(path: Path, video: Video, encoding: Encoding, source: list[in
         "encoding": asdict(encoding),
         "source": source,
     }
-    with replacing(path) as file:
+    with writing(path, replace=True) as file:
         for index, jpeg in encoding.jpegs(video, stand_ins):
             table[index] = file.tell(), len(jpeg), 0
             file.write(jpeg)

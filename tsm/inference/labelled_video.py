@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
-from tsm.data.atomic import replacing
 from tsm.data.augmentation import centre_view
 from tsm.errors import TSMError
+from tsm.files import writing
 from tsm.inference.timeline import Segment
 from tsm.inference.timeline_files import caption
 from tsm.inference.windows import Windows, pictures_in_order
@@ -37,7 +37,8 @@ def write_labelled_video(
     heat_maps, slot, pts = _heat_maps(windows, labels, model), -1, -1
 
     try:
-        with replacing(path) as file, av.open(file, "w", "mp4") as container:
+        # A buffered write runs signal handlers, and PyAV would swallow what they raise.
+        with writing(path) as file, av.open(file.raw, "w", "mp4") as container:
             rate = Fraction(len(windows.times) / windows.edges[-1]).limit_denominator(1001)
             stream = container.add_stream("h264", rate, {"preset": "veryfast"}, time_base=TICK)
             stream.codec_context.colorspace = BT601

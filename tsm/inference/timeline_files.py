@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from tsm.data.atomic import write_atomically
+from tsm.files import write_file
 from tsm.inference.timeline import Segment
 
 VERSION = 1
@@ -28,7 +28,7 @@ def write_timeline(path: Path, video: str, segments: list[Segment], duration: fl
         content = _as_csv(segments).encode()
     else:
         content = (_as_srt if suffix == ".srt" else _as_vtt)(segments).encode()
-    write_atomically(path, content)
+    write_file(path, content)
 
 
 def as_json(video: str, segments: list[Segment]) -> str:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tsm.checkpoints.model_file import storable
 from tsm.config import Config
-from tsm.data.atomic import sync_folder, write_atomically
 from tsm.data.catalog import Catalog
 from tsm.errors import TSMError
+from tsm.files import sync_folder, write_file
 
 VERSION = 1
 METADATA_KEY = "tsm_checkpoint"
@@ -32,7 +32,7 @@ def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
         return {TENSOR: name}
 
     text = json.dumps({"version": VERSION, **state}, default=set_aside)
-    write_atomically(path, save(tensors, {METADATA_KEY: text}))
+    write_file(path, save(tensors, {METADATA_KEY: text}), replace=True)
     sync_folder(path.parent)
 
 

@@ -19,7 +19,7 @@ from tsm.training.distributed import first_only, join
 from tsm.training.predictions import Predictions, combine
 from tsm.training.progress import say
 from tsm.training.report import write_report
-from tsm.training.run_folder import CONFIG_FILE, read_split, require_unused
+from tsm.training.run_folder import CONFIG_FILE, new_folder, read_split, require_unused
 from tsm.training.scoring import Scorer
 from tsm.training.stopping import explaining_memory
 from tsm.training.tables import write_tables
@@ -61,16 +61,17 @@ def evaluate(
         )
         skipped.add_missing(catalog)
         engines.append(Engine(model, precision))
-    if out:  # now, so that a bad place does not cost the scores
-        first_only(lambda: out.mkdir(parents=True, exist_ok=True))
     backwards = bool(out and catalog.labelled_splits())
-    results = [s.predict(e, backwards=backwards) for s, e in zip(scorers, engines, strict=True)]
-    predictions = combine(results, [member.weight for member in members])
-    if out:
-        first_only(lambda: write_tables(out, predictions))
-        if predictions.is_labelled:
-            title = f"{' + '.join(member.model for member in members)} on {data}, {split} videos"
-            first_only(lambda: write_report(out, title, (), predictions, scorers[0].frames))
+    with new_folder(out):
+        results = [s.predict(e, backwards=backwards) for s, e in zip(scorers, engines, strict=True)]
+        predictions = combine(results, [member.weight for member in members])
+        if out:
+            first_only(lambda: write_tables(out, predictions))
+            if predictions.is_labelled:
+                title = (
+                    f"{' + '.join(member.model for member in members)} on {data}, {split} videos"
+                )
+                first_only(lambda: write_report(out, title, (), predictions, scorers[0].frames))
     return str(split), predictions
 
 

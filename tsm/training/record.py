@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
-from tsm.data.atomic import write_atomically
 from tsm.errors import TSMError
+from tsm.files import write_file
 from tsm.training.checkpoint import read_checkpoint, require_same_origin, write_checkpoint
 from tsm.training.curves import Curves
 from tsm.training.distributed import everyone, first_only, rank
@@ -112,7 +112,7 @@ class Record:
 
     def _publish(self, model: bool) -> None:
         if model:
-            write_atomically(self.out / MODEL_FILE, self._best_file)
+            write_file(self.out / MODEL_FILE, self._best_file, replace=True)
         write_metrics(self.out, self.metrics)
 
     def _draw_curves(self, results: dict[str, Any]) -> None:

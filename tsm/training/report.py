@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from torch import Tensor
 
-from tsm.data.atomic import write_atomically
 from tsm.data.images import encode_jpeg
+from tsm.files import write_file
 from tsm.ops._transform_clips import resize
 from tsm.training.predictions import Predictions
 
@@ -32,7 +32,7 @@ def write_report(
     template = Template(source, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     results = _results(predictions, frames) if predictions and frames else None
     page = template.render(title=title, curves=list(_curves(epochs)), results=results)
-    write_atomically(folder / REPORT_FILE, page.encode(errors="replace"))
+    write_file(folder / REPORT_FILE, page.encode(errors="replace"), replace=True)
 
 
 def _curves(epochs: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:

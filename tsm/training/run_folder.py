@@ -9,13 +9,12 @@ from typing import Any
 
 from tsm.checkpoints.model_file import MODEL_FILE
 from tsm.config import Config, load_config
-from tsm.data.atomic import PARTIAL_FILES, write_atomically
 from tsm.data.catalog import Splits
 from tsm.errors import TSMError
+from tsm.files import OWN_FILES, locked, write_file
 from tsm.training.checkpoint import fixed_settings, require_same_origin
 from tsm.training.curves import CURVES_FILES
 from tsm.training.distributed import first_only
-from tsm.training.lock import LOCK_FILE, locked
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CONFIG_FILE = "config.yaml"
@@ -34,6 +33,20 @@ def unused_folder(name: str) -> Path:
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or _contents(folder)):
         raise TSMError(f"{folder} exists and is not an empty folder; choose another with --out")
+
+
+@contextmanager
+def new_folder(folder: Path | None) -> Iterator[None]:
+    """Claims an unused folder, if one is given, for as long as it is written."""
+
+    def claim() -> None:
+        if folder:
+            ending.enter_context(locked(folder))
+            require_unused(folder)
+
+    with ExitStack() as ending:
+        first_only(claim)
+        yield
 
 
 @contextmanager
@@ -62,8 +75,6 @@ def _start(folder: Path, config: Config) -> None:
 
 def _reopen(folder: Path, config: Config) -> None:
     """A run that was killed before its first checkpoint starts afresh."""
-    for file in folder.glob(PARTIAL_FILES):
-        file.unlink()
     if (folder / CHECKPOINT_FILE).exists():
         return
     if contents := _contents(folder):
@@ -84,7 +95,7 @@ def _abandon(folder: Path) -> None:
 
 
 def _contents(folder: Path) -> set[Path]:
-    return set(folder.iterdir()) - {folder / LOCK_FILE}
+    return set(folder.iterdir()) - set(folder.glob(OWN_FILES))
 
 
 def _is_resolved(recipe: Path) -> bool:
@@ -94,12 +105,12 @@ def _is_resolved(recipe: Path) -> bool:
 
 def _preliminaries(folder: Path) -> list[Path]:
     """What a run may have written before its first checkpoint."""
-    patterns = SPLIT_FILE, CURVES_FILES, PARTIAL_FILES, CONFIG_FILE
+    patterns = SPLIT_FILE, CURVES_FILES, CONFIG_FILE
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
 def write_config(folder: Path, config: Config) -> None:
-    write_atomically(folder / CONFIG_FILE, config.to_yaml().encode())
+    write_file(folder / CONFIG_FILE, config.to_yaml().encode(), replace=True)
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
@@ -126,4 +137,4 @@ def read_split(folder: Path) -> dict[str, set[str]]:
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, f"{json.dumps(content, indent=2)}\n".encode())
+    write_file(path, f"{json.dumps(content, indent=2)}\n".encode(), replace=True)

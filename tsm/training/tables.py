@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tsm.data.atomic import write_atomically
+from tsm.files import write_file
 from tsm.training.predictions import Predictions
 
 PREDICTIONS_FILE = "predictions.csv"
@@ -38,7 +38,7 @@ def _prediction_rows(predictions: Predictions) -> Iterator[tuple[object, ...]]:
 def _write(path: Path, rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, row) for row in rows)
-    write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
+    write_file(path, text.getvalue().encode(errors="surrogateescape"), replace=True)
 
 
 def _cell(value: object) -> object:
