@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from tests.ops import emulator
@@ -22,7 +24,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="compile every kernel variant")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """Each worker imports torch, which does not pay for a few files."""
+    cores = yield
+    return 0 if all(".py" in argument for argument in config.args) else min(cores, 8)
+
+
+def pytest_xdist_setupnodes():
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
+        pytest.skip("takes minutes: pass --exhaustive")
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and find_spec("cupy")):
         pytest.skip("needs a CUDA GPU and CuPy")
     if item.get_closest_marker("huge") and torch.cuda.mem_get_info()[1] < 30e9:
@@ -32,6 +55,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def one_huge_test_at_a_time(request, tmp_path_factory):
+    if request.node.get_closest_marker("huge"):
+        lock = FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock")
+        lock.acquire()
+        request.addfinalizer(lock.release)
+        request.addfinalizer(torch.cuda.empty_cache)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

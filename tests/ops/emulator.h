@@ -2,6 +2,7 @@
 // are coroutines that take turns, and hand over at each barrier or shuffle.
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -73,9 +74,10 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 namespace emulator {
 
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 32768;
-static ucontext_t scheduler, contexts[MAX_THREADS];
+static jmp_buf scheduler, paused[MAX_THREADS];
 static char stacks[MAX_THREADS][STACK_BYTES];
 static bool finished[MAX_THREADS];
+static unsigned started;
 static void** arguments;
 
 template <typename... Parameters, size_t... I>
@@ -95,25 +97,39 @@ int parameter_sizes(void (*)(Parameters...), int* sizes) {
     return sizeof...(Parameters);
 }
 
+// Not swapcontext, which makes a system call each time.
+inline void hand_over(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+// A thread is started once, and serves every block from then on.
 template <auto kernel>
 void run_thread() {
-    call(kernel);
-    finished[threadIdx.x] = true;
+    for (;;) {
+        hand_over(paused[threadIdx.x], scheduler);
+        call(kernel);
+        finished[threadIdx.x] = true;
+    }
+}
+
+template <auto kernel>
+void start_thread() {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[threadIdx.x], 0, STACK_BYTES};
+    context.uc_link = nullptr;
+    makecontext(&context, run_thread<kernel>, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 template <auto kernel>
 void run_block() {
-    for (unsigned t = 0; t < blockDim.x; ++t) {
-        getcontext(&contexts[t]);
-        contexts[t].uc_stack = {stacks[t], 0, STACK_BYTES};
-        contexts[t].uc_link = &scheduler;
-        makecontext(&contexts[t], run_thread<kernel>, 0);
-        finished[t] = false;
-    }
+    for (; started < blockDim.x; ++started) threadIdx.x = started, start_thread<kernel>();
+    memset(finished, 0, blockDim.x);
     for (unsigned running = blockDim.x; running > 0;) {
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
             if (finished[threadIdx.x]) continue;
-            swapcontext(&scheduler, &contexts[threadIdx.x]);
+            hand_over(scheduler, paused[threadIdx.x]);
             running -= finished[threadIdx.x];
         }
     }
@@ -125,11 +141,13 @@ bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** val
     constexpr unsigned GUARD = 4096;
     unsigned char* memory = static_cast<unsigned char*>(malloc(shared_bytes + GUARD));
     shared_memory = memory, arguments = values, gridDim.x = blocks, blockDim.x = threads;
+    unsigned char guard[GUARD];
+    memset(guard, 0xff, GUARD);
     bool intact = true;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         memset(memory, 0xff, shared_bytes + GUARD);
         run_block<kernel>();
-        for (unsigned i = 0; i < GUARD; ++i) intact &= memory[shared_bytes + i] == 0xff;
+        intact &= !memcmp(memory + shared_bytes, guard, GUARD);
     }
     free(memory);
     return intact;
@@ -137,7 +155,9 @@ bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** val
 
 }  // namespace emulator
 
-inline void __syncthreads() { swapcontext(&emulator::contexts[threadIdx.x], &emulator::scheduler); }
+inline void __syncthreads() {
+    emulator::hand_over(emulator::paused[threadIdx.x], emulator::scheduler);
+}
 
 inline bool __syncthreads_or(bool vote) {
     static bool any;

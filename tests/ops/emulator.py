@@ -6,12 +6,12 @@ It cannot show races, speed or anything about streams: those need the tests mark
 import ctypes
 import functools
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from tests.ops.builds import built
 from tsm.ops._runtime import THREADS, index_type
 
 HEADER = Path(__file__).with_name("emulator.h")
@@ -21,26 +21,40 @@ extern "C" bool launch(unsigned blocks, unsigned threads, unsigned shared, void*
     return emulator::launch<KERNEL>(blocks, threads, shared, values);
 }
 """
-FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
+FLAGS += ["-U_FORTIFY_SOURCE"]  # it forbids a jump from one stack to another
 # A misaligned pack, which a GPU would refuse, or an index that overflows stops the process.
 CHECKS = ["-fsanitize=alignment,signed-integer-overflow", "-fno-sanitize-recover"]
+# The C++ library is not needed, and to link it takes as long as to compile a kernel.
+LIBRARIES = ["-nodefaultlibs", "-lubsan", "-lm", "-lc", "-lgcc"]
+
+
+@functools.cache
+def compiler_version():
+    return subprocess.run(["g++", "-v"], capture_output=True).stderr
+
+
+def compiled(source, suffix, *options):
+    def build(path):
+        path.with_name("source").write_text(source)
+        command = ["g++", *FLAGS, *CHECKS, *options, "source", *LIBRARIES, "-o", path]
+        done = subprocess.run(command, cwd=path.parent, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+
+    return built((compiler_version(), FLAGS, CHECKS, LIBRARIES, options, source), suffix, build)
 
 
 def compile_library(source):
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "kernel.so"
-        options = [*FLAGS, *CHECKS, "-include", HEADER, "-o", library]
-        done = subprocess.run(
-            ["g++", *options, "-xc++", "-"], input=source, text=True, capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-        return ctypes.CDLL(library)
+    header = compiled(HEADER.read_text(), ".gch", "-c", "-xc++-header")
+    return ctypes.CDLL(compiled(source, ".so", "-shared", "-include", f"../{header.stem}", "-xc++"))
 
 
 @functools.cache
 def available():
+    """Asks nothing of the header, so that a mistake in it fails the tests and skips none."""
     try:
-        compile_library("")
+        probe = "#include <ucontext.h>\n_Float16 half; auto start = makecontext;"
+        compiled(probe, ".so", "-shared", "-xc++")
     except (OSError, AssertionError):
         return False
     return True
