@@ -10,6 +10,7 @@ from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.cli import main
 from tsm.inference.engine import Engine, infer
+from tsm.inference.graphs import Graph
 from tsm.models import folded
 
 CASES = {**RESNETS, "mobilenet": {"backbone": "mobilenetv2_050"}}
@@ -79,6 +80,20 @@ def test_small_batches_replay_a_graph_from_any_thread_and_stream(backend):
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(on_own_stream, inputs)), [logits.cpu() for logits in expected])
     assert not backend.launched
+
+
+@on_gpu
+def test_a_graph_outlives_the_graphs_that_come_after_it(backend):
+    """Long sums make cuBLAS use its workspace. There are more graphs than torch has streams."""
+    x = torch.randn(32768, 640, device="cuda", dtype=torch.bfloat16)
+    first = Graph(lambda x: x.T @ x, x)
+    expected = first(x)
+    later = [Graph(lambda x: x.T @ x, x[:4096]) for _ in range(40)]
+    del later
+    torch.cuda.empty_cache()
+    bystander = torch.zeros(2**28, device="cuda", dtype=torch.uint8)
+    assert_same(first(x), expected)
+    assert not bystander.any()
 
 
 @on_gpu

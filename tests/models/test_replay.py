@@ -53,7 +53,7 @@ def a_forward_pass_is_dropped(model):
 
 def a_short_last_batch(model):
     train(model, 1, clips=1)
-    train(model, 1)
+    train(model)
 
 
 def validation(model):
@@ -116,10 +116,15 @@ def test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, loop):
         loop(model)
         return model.state_dict(), [parameter.grad for parameter in model.parameters()]
 
+    replays, apply = [], replay._Replay.apply
+    monkeypatch.setattr(replay._Replay, "apply", lambda *args: replays.append(1) or apply(*args))
     monkeypatch.setattr(replay, "_LATER_REPEATS", 3)
     replayed = outcome()
+    assert len(replays) >= 2 + (loop is not checkpointing)  # two come before the loop
+    replays.clear()
     monkeypatch.setattr(replay, "_may_capture", lambda *_: False)
     assert_same(replayed, outcome())
+    assert not replays
 
 
 def test_a_replay_launches_nothing_and_the_model_can_be_copied(backend):
@@ -151,14 +156,27 @@ def test_no_graph_without_memory_to_spare(backend, monkeypatch):
     assert replay._HISTORIES[model.backbone].graphs is None
 
 
-def test_graphs_give_way_only_to_a_shape_that_stays(backend):
+@pytest.mark.parametrize(
+    ("steps", "wait"), [(4, replay._LATER_REPEATS), (20, replay._FIRST_REPEATS)]
+)
+def test_the_next_graph_comes_soon_only_if_the_last_has_paid(backend, steps, wait):
     model = small_tsm().cuda()
-    train(model)
+    train(model, steps)
     history = replay._HISTORIES[model.backbone]
-    train(model, replay._LATER_REPEATS - 1, clips=1)
-    assert len(history.graphs.frames) == 6
+    train(model, wait - 1, clips=1)
+    assert history.graphs is None
     train(model, 1, clips=1)
     assert len(history.graphs.frames) == 3
+
+
+def test_a_short_last_batch_needs_no_more_memory_than_a_full_one(backend):
+    model = small_tsm().cuda()
+    train(model, clips=512)
+    assert replay._HISTORIES[model.backbone].graphs
+    torch.cuda.reset_peak_memory_stats()
+    full = torch.cuda.memory_reserved()
+    train(model, 1, clips=511)
+    assert torch.cuda.max_memory_reserved() <= 1.05 * full  # the batch itself comes first
 
 
 def a_larger_batch(model):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tsm.ops._capture import capturing
+from tsm.ops._capture import capturing, own_stream
 
 
 class Graph:
@@ -19,7 +19,7 @@ class Graph:
         self._graph, self._lock = torch.cuda.CUDAGraph(), threading.Lock()
         with torch.cuda.device(example.device), torch.inference_mode(False), torch.no_grad():
             self._input, self._stream = example.clone(), torch.cuda.current_stream()
-            side = torch.cuda.Stream()
+            side = own_stream(self._graph)
             side.wait_stream(self._stream)
             with torch.cuda.stream(side):  # a capture cannot compile, tune or make workspaces
                 function(self._input)

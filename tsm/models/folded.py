@@ -13,6 +13,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from tsm.models.resnet import Block, Layer, Parts
 from tsm.ops import _stem
+from tsm.ops._capture import side_stream
 from tsm.ops._pointwise_conv import CHANNEL_STEP, DTYPES, PointwiseConv
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._shift_in_place import shift_in_place, undo_shift
@@ -100,7 +101,7 @@ class FoldedBlock:
             skip = self.skip(x)
             return self.last.relu(self.branch(x), skip)
         # Small convolutions leave most of the GPU idle, and a graph can run two at once.
-        stream, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        stream, side = torch.cuda.current_stream(), side_stream(x.device)
         side.wait_stream(stream)
         with torch.cuda.stream(side):
             skip = self.skip(x)

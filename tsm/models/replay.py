@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from tsm.models.resnet import Block, Layer, Parts
 from tsm.ops._batch_norm import refuse_double_backward
-from tsm.ops._capture import capturing
+from tsm.ops._capture import capturing, own_stream
 
 _FIRST_REPEATS = 3
-# A capture costs several steps, which a loop that often changes shape would never win back.
+# A capture costs several steps. After a graph that did not win them back, the next waits longer.
+_PAYING_REPLAYS = 10
 _LATER_REPEATS = 50
-# A graph keeps its memory. There must be room beside it for a smaller pass, and to spare.
+# A graph keeps its memory. There must be room beside it for validation, and to spare.
 _MEMORY_FACTOR = 3
 
 Pass = Callable[[Tensor], Tensor]
@@ -44,7 +45,7 @@ class _Graphs:
             gradients(out, leaves)
         del out
         torch.cuda.empty_cache()  # the graphs have a pool of their own
-        stream = torch.cuda.Stream()
+        stream = own_stream(self)
         with _aliased(layers) as self.leaves:
             with capturing(self.forward, stream):
                 out = run(self.frames)
@@ -112,11 +113,10 @@ class _Replay(torch.autograd.Function):
 
 @dataclass
 class _History:
-    """The graphs of the last pass that came several times in a row."""
+    """How often the last pass has come in a row, and its graphs."""
 
     graphs: _Graphs | None = None
-    graphs_key: object = None
-    last_key: object = None
+    key: object = None
     repeats: int = 0
     needed_repeats: int = _FIRST_REPEATS
     activation_bytes: int = 0
@@ -137,17 +137,19 @@ def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) 
         return run(frames)
 
     key, history = _key(frames, parts, parameters), _HISTORIES.setdefault(backbone, _History())
-    history.repeats = history.repeats + 1 if key == history.last_key else 1
-    history.last_key = key
-    if history.graphs and frames.numel() > history.graphs.frames.numel():
-        history.graphs = history.graphs_key = None
-    if history.repeats == history.needed_repeats and key != history.graphs_key:
-        history.graphs = history.graphs_key = None
-        if _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
-            with torch.cuda.device(frames.device), suppress(torch.OutOfMemoryError):
-                history.graphs, history.graphs_key = _Graphs(run, frames, layers), key
-                history.needed_repeats = _LATER_REPEATS
-    if history.graphs and key == history.graphs_key and history.graphs.owner() is None:
+    if key != history.key:
+        if history.graphs:  # another pass beside them would double the memory
+            has_paid = history.repeats - history.needed_repeats >= _PAYING_REPLAYS
+            history.needed_repeats = _FIRST_REPEATS if has_paid else _LATER_REPEATS
+            history.graphs = None
+            torch.cuda.empty_cache()
+        history.key, history.repeats = key, 0
+    history.repeats += 1
+    is_due = history.repeats == history.needed_repeats
+    if is_due and _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
+        with torch.cuda.device(frames.device), suppress(torch.OutOfMemoryError):
+            history.graphs = _Graphs(run, frames, layers)
+    if history.graphs and history.graphs.owner() is None:
         return _Replay.apply(history.graphs, frames, *(x for x in parameters if x.requires_grad))
     if history.repeats != history.needed_repeats - 1:
         return run(frames)

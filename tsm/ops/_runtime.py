@@ -109,6 +109,13 @@ class Kernel:
         return function
 
 
+def unpooled_stream() -> torch.cuda.Stream:
+    """On the current device, and for good. torch's own streams are 32, which all code shares."""
+    from cupy.cuda import runtime
+
+    return torch.cuda.ExternalStream(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
+
+
 def index_type(extent: int) -> str:
     return INDEX_TYPES[extent >= INT_EXTENT]
 
