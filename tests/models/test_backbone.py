@@ -68,6 +68,17 @@ def test_only_timms_own_names_are_backbones(name):
         tsm.TSM(3, name)
 
 
+def test_a_cache_that_cannot_be_written_names_its_setting(tmp_path, monkeypatch):
+    (tmp_path / "home").touch()  # not even root can make a folder in a file
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "home/hub"))
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *_: (tmp_path / "home/hub").mkdir()
+    )
+    with pytest.raises(tsm.TSMError, match="set HF_HOME"):
+        tsm.TSM(2, "resnet18", pretrained=True)
+
+
 def test_offline_names_the_local_file_option(tmp_path):
     with socket.socket() as closed_hub:
         closed_hub.bind(("127.0.0.1", 0))

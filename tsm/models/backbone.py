@@ -93,6 +93,8 @@ def _download(name: str, repository: str | None) -> Path:
         huggingface_hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
         return Path(huggingface_hub.hf_hub_download(repository, _WEIGHTS_FILE))
     except Exception as error:  # the hub's HTTP library, and so its errors, vary with its version
+        if getattr(error, "filename", None):
+            remedy = f"set HF_HOME to a folder that you can write to, {remedy}"
         raise TSMError(
             f"cannot download the ImageNet weights for {name} from {url} "
             f"({type(error).__name__}): {remedy}"
