@@ -2,11 +2,15 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+import torch
+from packaging.requirements import Requirement
 
 from tests.toys import write_colours
+from tsm.ops._runtime import cupy_requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,6 +42,19 @@ def test_the_wheel_holds_the_data_files(installed, name):
         return {file.name: file.read_bytes() for file in folder.iterdir()}
 
     assert contents(installed / "tsm" / name) == contents(ROOT / name) != {}
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+@pytest.mark.parametrize("cuda", ["12", "13"])
+def test_the_extras_bring_cupy_and_on_windows_its_headers(installed, monkeypatch, cuda, platform):
+    monkeypatch.setattr(torch.version, "cuda", f"{cuda}.0")
+    (wheel,) = distributions(path=[str(installed)])
+    chosen = {"extra": f"cu{cuda}", "sys_platform": platform}
+    needs = [n for n in map(Requirement, wheel.requires) if n.marker and n.marker.evaluate(chosen)]
+    advised = Requirement(cupy_requirement(headers=platform == "win32"))
+    assert {(need.name, need.specifier) for need in needs} == {(advised.name, advised.specifier)}
+    assert set().union(*(need.extras for need in needs)) == advised.extras
+    assert advised.extras == ({"ctk"} if platform == "win32" else set())
 
 
 def test_the_wheel_works_outside_the_checkout(installed, tmp_path):

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tsm import ops
-from tsm.ops._runtime import cupy_requirement
+from tsm.errors import TSMError
+from tsm.ops._runtime import cupy_requirement, naming_cupy_cache
 
 
 class _Finding(NamedTuple):
@@ -72,11 +73,17 @@ def _cupy() -> _Finding:
     if cuda and packages not in (["cupy"], [f"cupy-cuda{cuda}x"]):
         return _Finding("CuPy", f"{found} does not match torch's CUDA: {reinstall}", healthy=False)
     try:
-        version = import_module("cupy").__version__
+        with naming_cupy_cache():
+            version = import_module("cupy").__version__
+    except TSMError as error:
+        return _Finding("CuPy", str(error), healthy=False)
     except Exception as error:
         return _Finding("CuPy", f"{found} fails to import ({error}): {reinstall}", healthy=False)
     if [int(part) for part in version.split(".")[:2]] < [14, 2]:
         return _Finding("CuPy", f"{found} is too old: {install}", healthy=False)
+    if cuda and not import_module("cuda.pathfinder").find_nvidia_header_directory("cudart"):
+        install = f'pip install "{cupy_requirement(headers=True)}"'
+        return _Finding("CuPy", f"{found} finds no CUDA headers: {install}", healthy=False)
     return _Finding("CuPy", found)
 
 

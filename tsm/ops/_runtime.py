@@ -2,8 +2,10 @@
 
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -41,6 +43,18 @@ class _Stream(NamedTuple):
 
 
 _stream = functools.lru_cache(maxsize=64)(_Stream)
+
+
+@contextmanager
+def naming_cupy_cache() -> Iterator[None]:
+    """CuPy makes its cache when it is imported, and writes to it after each compilation."""
+    try:
+        yield
+    except OSError as error:
+        raise TSMError(
+            f"CuPy cannot keep its compiled kernels ({error}): "
+            "set CUPY_CACHE_DIR to a folder that you can write to"
+        ) from error
 
 
 class Kernel:
@@ -96,6 +110,7 @@ class Kernel:
             if previous != device:
                 torch.cuda._maybe_exchange_device(previous)
 
+    @naming_cupy_cache()
     def _load(self, variant: Variant, index_type: str) -> Callable[..., None]:
         import cupy
 
@@ -109,6 +124,7 @@ class Kernel:
         return function
 
 
+@naming_cupy_cache()
 def unpooled_stream() -> torch.cuda.Stream:
     """On the current device, and for good. torch's own streams are 32, which all code shares."""
     from cupy.cuda import runtime
@@ -120,11 +136,12 @@ def index_type(extent: int) -> str:
     return INDEX_TYPES[extent >= INT_EXTENT]
 
 
-def cupy_requirement() -> str:
-    """The CuPy that matches torch's CUDA, as pip takes it."""
+def cupy_requirement(headers: bool = sys.platform == "win32") -> str:
+    """The CuPy that matches torch's CUDA, as pip takes it. On Linux torch brings CUDA's headers."""
+    extra = "[ctk]" if headers else ""
     if (torch.version.cuda or "").startswith("12."):
-        return "cupy-cuda12x>=14.2,<14.3"
-    return "cupy-cuda13x>=14.2"
+        return f"cupy-cuda12x{extra}>=14.2,<14.3"
+    return f"cupy-cuda13x{extra}>=14.2"
 
 
 @functools.cache
