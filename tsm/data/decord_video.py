@@ -8,7 +8,8 @@ import torch
 
 from tsm.data.packet_index import PacketIndex
 from tsm.data.pyav_video import PyAVVideo
-from tsm.data.video_file import display_matrix, open_stream
+from tsm.data.rgb import display_matrix
+from tsm.data.video_file import open_stream
 from tsm.errors import TSMError, VideoError
 
 FORMATS = {"avi", "matroska", "mov"}
@@ -57,6 +58,8 @@ def _known_weakness(path: Path, index: PacketIndex) -> str | None:
             return f"the {format_name} format"
         if codec not in CODECS:
             return f"the {codec} codec"
+        if index.is_hdr:
+            return "HDR video"
         if not index.timed:
             return "a video whose timestamps do not give its order"
         if not index.strict or not np.array_equal(index.keys["frame"], index.keys["packet"]):

@@ -2,15 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-import torch
 from PIL import Image
 
 from tsm.data.images import decode_image, shrunk_pixels
-from tsm.data.video import MAX_PIXELS, Video, file_digest, image_names
+from tsm.data.video import Pictures, Video, file_digest, image_names
 from tsm.errors import VideoError
 
 NUMBER = re.compile(r"\d+")
@@ -36,18 +33,17 @@ class FrameFolder(Video):
         digests = (file_digest(self.path / name) for names in self._frames for name in names)
         return hashlib.sha256(b"".join(digests)).digest()
 
-    def _decode(self, indices: list[int]) -> torch.Tensor:
-        return torch.from_numpy(
-            np.stack([frame for _, frame in self.pictures(indices, MAX_PIXELS)])
-        )
-
-    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _pictures(self, indices: list[int], short_side: int) -> Pictures:
         names: dict[tuple[int, int], str] = {}
         for index in indices:
             images = []
-            for name in self._frames[index]:
-                images.append(decode_image(self.path / name, self.path / name))
-                names.setdefault(images[-1].size, name)
+            try:
+                for name in self._frames[index]:
+                    images.append(decode_image(self.path / name, self.path / name))
+                    names.setdefault(images[-1].size, name)
+            except VideoError as error:
+                yield index, error
+                continue
             if len(names) > 1:
                 raise VideoError(f"{self.path}: {' and '.join(names.values())} differ in size")
             yield index, shrunk_pixels(_field(*images) if self.is_flow else images[0], short_side)

@@ -3,9 +3,14 @@
 Frames are numbered in display order, packets in file order. Headers are never trusted for either.
 """
 
+import struct
 from array import array
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -14,35 +19,54 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from tsm.data.bitstream import has_one_frame_a_packet, is_never_shown, is_open_h264_key
+from tsm.data.bitstream import (
+    CLOSED,
+    SETUP,
+    has_one_frame_a_packet,
+    is_never_shown,
+    is_predicted,
+    recovery_frames,
+)
+from tsm.data.damage import MAX_REORDER, is_cut, mark_damage, missing_after
+from tsm.data.rgb import HDR_TRANSFERS
 from tsm.data.video import MAX_FRAMES, MAX_HOURS
-from tsm.data.video_file import open_stream, packets_of
+from tsm.data.video_file import decode, open_stream, packets_of
 from tsm.errors import VideoError
 
 Clock = Literal["pts", "dts"]
+Reopen = Callable[..., AbstractContextManager[tuple[InputContainer, VideoStream]]]
 
 NO_TIME = np.iinfo(np.int64).min
-PACKET = np.dtype([(field, np.int64) for field in ("pts", "dts", "size", "key", "open", "hidden")])
-KEY = np.dtype([(field, np.int64) for field in ("packet", "frame", "time", "size")])
-HDR_TRANSFERS = (16, 18)  # PQ and HLG
-GIF_TRAILER = b"\x00;"
-MATROSKA_SEGMENT_ID = b"\x18\x53\x80\x67"
+LOST = -1
+PACKET = np.dtype(
+    [(field, "i8") for field in ("pts", "dts", "pos")]
+    + [(field, "i4") for field in ("size", "recovery")]
+    + [(field, "?") for field in ("key", "hidden", "damaged", "setup")]
+)
+PACKET_ROW = struct.Struct("=3q2i4?")
+KEY = np.dtype(
+    [("time", "i8"), ("packet", "i4"), ("frame", "i4"), ("size", "i4"), ("trusted", "?")]
+)
 
 
 @dataclass(frozen=True)
 class PacketIndex:
     frame_packets: np.ndarray
-    """The packet number of each frame."""
+    """The packet number of each frame, or `LOST` for one that is known to be lost to damage."""
     times: np.ndarray
     """The seconds from the first frame to each."""
     keys: np.ndarray
-    """A `KEY` for each key packet: its number, the first frame that it gives, its time and size."""
+    """A `KEY` for each key packet: its time, number and size, and the first frame that it serves.
+
+    Unless it is `trusted`, its own frame has yet to show that it is a key.
+    """
     clock: Clock | None
-    """The timestamp that identifies a packet after a seek, if any does."""
+    """The timestamp that identifies a packet after a seek; None if the reader must not seek."""
     timed: bool
     """Whether timestamps gave the order. If so, a frame is complete with its own packet."""
     strict: bool
     """Whether the decoder may raise on damage. It takes a start in an open H.264 GOP for that."""
+    by_table: bool
     duration: float
     width: int
     height: int
@@ -52,66 +76,84 @@ class PacketIndex:
         # Going by display order sends the leading frames of an open GOP to the key before it.
         return int(np.searchsorted(self.keys["frame"], frame, side="right")) - 1
 
+    def last_reference(self, frame: int) -> int:
+        """The last frame shown that is decoded no later than `frame`, which may build on it."""
+        packets = self.frame_packets[frame : frame + MAX_REORDER + 1].tolist()
+        return frame + max(i for i, packet in enumerate(packets) if LOST < packet <= packets[0])
 
-def build_index(path: Path) -> PacketIndex:
-    with open_stream(path) as (container, stream):
-        # An AVI that was written to a pipe claims a length of years.
-        claimed = 0 if container.format.name == "avi" else (container.duration or 0) / av.time_base
-        if claimed > 3600 * MAX_HOURS or len(stream.index_entries) > MAX_FRAMES:
+
+def build_index(path: Path, by_table: bool = False) -> PacketIndex:
+    with open_stream(path, by_table=by_table) as (container, stream):
+        codec, is_avi = stream.codec_context, container.format.name == "avi"
+        # An AVI that was written to a pipe claims a length of years. Matroska gives its end.
+        claimed = 0 if is_avi else (container.duration or 0) / av.time_base
+        start = (container.start_time or 0) / av.time_base
+        if claimed - start > 3600 * MAX_HOURS or len(stream.index_entries) > MAX_FRAMES:
             raise _too_long(path)
         packets, last_duration = _scan(path, container, stream)
-        if _is_cut(path, container, stream, len(packets)):
+        if is_cut(path, container, stream, len(packets)) or packets["damaged"][-1:].any():
             raise VideoError(f"{path}: the file is cut short; copy or download it again")
-        key_packets = np.flatnonzero(packets["key"])
-        codec = stream.codec_context
-        if not (len(key_packets) and codec.width and codec.height):
-            raise VideoError(f"{path}: the file holds no complete picture")
+        if is_avi and not by_table and len(packets) < len(stream.index_entries):
+            return build_index(path, by_table=True)
+        if not (packets["key"].any() and codec.width and codec.height):
+            raise _no_picture(path)
+        end = claimed / (stream.time_base or 1) if "matroska" in container.format.name else 0
+        mark_damage(path, container, packets, end)
 
-        strict = not packets["open"].any()
-        is_avi, unique_pts = container.format.name == "avi", _has_unique_pts(packets)
+        strict, unique_pts = bool((packets["recovery"] == CLOSED).all()), _has_unique_pts(packets)
+        reopen = partial(open_stream, path, strict=strict, by_table=by_table)
         timed = (
             unique_pts
             and has_one_frame_a_packet(codec, packets["size"].min())
             # AVI stores no display times, and FFmpeg's guesses are wrong for reordered frames.
             and not (is_avi and codec.has_b_frames)
+            and not (packets["key"].all() and not codec.codec.intra_only and _keys_lie(reopen))
         )
         if timed:
-            frame_packets, key_frames = _order_by_time(
-                packets["pts"], packets["hidden"], key_packets
-            )
+            frames, keys = _order_by_time(packets)
             if container.format.name in ("mpeg", "mpegts"):
-                frame_packets = _without_stranded_frames(frame_packets, packets)
+                frames = _without_stranded_frames(frames, packets)
         else:
-            frame_packets, key_packets, key_frames = _order_by_decoding(path, key_packets, strict)
-        if not len(frame_packets):
-            raise VideoError(f"{path}: the file holds no complete picture")
+            frames, keys = _order_by_decoding(path, reopen, packets)
+        if (packets["recovery"] > 0).any():
+            frames = _after_intra_refresh(reopen, packets, frames, keys)
+        if not len(frames):
+            raise _no_picture(path)
 
         clock: Clock | None = "dts" if is_avi else "pts" if unique_pts else None
-        keys = np.empty(len(key_packets), KEY)
-        keys["packet"], keys["frame"] = key_packets, key_frames
-        keys["time"] = packets[clock or "pts"][key_packets]
-        keys["size"] = packets["size"][key_packets]
+        marked = packets[keys["packet"]]
+        keys["time"], keys["size"] = marked[clock or "pts"], marked["size"]
+        keys["trusted"] = marked["hidden"] | (marked["recovery"] > 0)
+        keys["trusted"][0] = True
 
         period = 1 / (stream.guessed_rate or Fraction(25))
         if (clock or _pts_tell_time(packets)) and stream.time_base:
-            times = packets[clock or "pts"][frame_packets]
+            times = packets[clock or "pts"][frames]
             times.sort()
-            times -= times[0]
             tick, last_period = stream.time_base, last_duration * stream.time_base or period
         else:
-            times, tick, last_period = np.arange(len(frame_packets)), period, period
+            times, tick, last_period, end = np.arange(len(frames)), period, period, 0
+        if packets["damaged"].any():
+            frames, times = _with_lost_frames(path, packets, frames, keys, times, end)
+        times -= times[0]
         return PacketIndex(
-            frame_packets=frame_packets.astype(np.int32),
+            frame_packets=frames.astype(np.int32),
             times=times * float(tick),
             keys=keys,
-            clock=clock,
+            # A seek would miss what sets the decoder up.
+            clock=None if packets["setup"].any() else clock,
             timed=timed,
             strict=strict,
+            by_table=by_table,
             duration=float(int(times[-1]) * tick + last_period),
             width=codec.width,
             height=codec.height,
             is_hdr=codec.color_trc in HDR_TRANSFERS,
         )
+
+
+def _no_picture(path: Path) -> VideoError:
+    return VideoError(f"{path}: the file holds no complete picture")
 
 
 def _too_long(path: Path) -> VideoError:
@@ -123,53 +165,27 @@ def _too_long(path: Path) -> VideoError:
 
 def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, int]:
     """A `PACKET` for each packet, and the duration of the one that is shown last."""
-    rows = array("q")
+    rows = bytearray()
     last_pts, last_duration = NO_TIME, 0
     codec = stream.codec_context
     for number, packet in enumerate(packets_of(container, stream)):
         if number == MAX_FRAMES:
             raise _too_long(path)
-        if packet.is_corrupt:
-            raise VideoError(f"{path}: the file is cut short or damaged")
         pts = NO_TIME if packet.pts is None else packet.pts
         dts = NO_TIME if packet.dts is None else packet.dts
-        is_open, hidden = is_open_h264_key(codec, packet), is_never_shown(codec, packet)
-        rows.extend((pts, dts, packet.size, packet.is_keyframe, is_open, hidden))
+        hidden, setup = is_never_shown(codec, packet), any(map(packet.has_sidedata, SETUP))
+        sizes = packet.pos or 0, packet.size, recovery_frames(codec, packet)
+        flags = packet.is_keyframe, hidden, packet.is_corrupt, setup
+        rows += PACKET_ROW.pack(pts, dts, *sizes, *flags)
         if pts > last_pts and not hidden:
             last_pts, last_duration = pts, packet.duration or 0
     return np.frombuffer(rows, PACKET), last_duration
 
 
-def _is_cut(path: Path, container: InputContainer, stream: VideoStream, packets: int) -> bool:
-    """Whether the file ends before its header says, which FFmpeg takes for a normal end."""
-    formats, size = container.format.name.split(","), path.stat().st_size
-    if "mp4" in formats:
-        return packets < len(stream.index_entries) and any(
-            entry.pos + entry.size > size for entry in stream.index_entries
-        )
-    with path.open("rb") as file:
-        head = file.read(256)
-        file.seek(max(size - 64, 0))
-        tail = file.read()
-    if "gif" in formats:
-        return GIF_TRAILER not in tail
-    # A file that was written to a pipe gives its length as all ones.
-    if "avi" in formats:
-        length = int.from_bytes(head[4:8], "little")
-        return length != 0xFFFFFFFF and length > size
-    if "matroska" in formats and MATROSKA_SEGMENT_ID in head[:-8]:
-        start = head.index(MATROSKA_SEGMENT_ID) + len(MATROSKA_SEGMENT_ID)
-        width = 9 - head[start].bit_length()
-        unknown = (1 << 7 * width) - 1
-        length = int.from_bytes(head[start : start + width]) & unknown
-        return length != unknown and start + width + length > size
-    return False
-
-
 def _has_unique_pts(packets: np.ndarray) -> bool:
     """False where timestamps are missing, repeat or start again, as in joined recordings."""
-    pts = packets["pts"][packets["hidden"] == 0]
-    key_pts = packets["pts"][packets["key"] == 1]
+    pts = packets["pts"][~packets["hidden"]]
+    key_pts = packets["pts"][packets["key"]]
     return bool(
         NO_TIME not in packets["pts"]
         and np.diff(np.sort(pts)).all()
@@ -179,8 +195,8 @@ def _has_unique_pts(packets: np.ndarray) -> bool:
 
 def _pts_tell_time(packets: np.ndarray) -> bool:
     """A few may repeat, but they must not start again."""
-    shown = packets["hidden"] == 0
-    pts, is_key = packets["pts"][shown], packets["key"][shown] == 1
+    shown = ~packets["hidden"]
+    pts, is_key = packets["pts"][shown], packets["key"][shown]
     return bool(
         NO_TIME not in pts
         and 2 * len(np.unique(pts)) > len(pts)
@@ -188,14 +204,27 @@ def _pts_tell_time(packets: np.ndarray) -> bool:
     )
 
 
-def _order_by_time(
-    pts: np.ndarray, hidden: np.ndarray, key_packets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _keys_lie(reopen: Reopen) -> bool:
+    """Some writers mark every packet as a key."""
+    with reopen() as (container, stream):
+        packets = [*islice(packets_of(container, stream), 4), None]
+        return any(f and not f.key_frame for packet in packets for _, f in decode(stream, packet))
+
+
+def _keys(packets: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    keys = np.zeros(len(packets), KEY)
+    keys["packet"], keys["frame"] = packets, frames
+    return keys
+
+
+def _order_by_time(packets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The packet of each frame, and the keys."""
+    pts, marked = packets["pts"], np.flatnonzero(packets["key"])
     # What comes before the first key frame, in the file or on screen, lacks its references.
-    first = key_packets[0]
-    shown = first + np.flatnonzero((hidden[first:] == 0) & (pts[first:] >= pts[first]))
-    frame_packets = shown[np.argsort(pts[shown])]
-    return frame_packets, np.searchsorted(pts[frame_packets], pts[key_packets])
+    first = marked[0]
+    shown = first + np.flatnonzero(~packets["hidden"][first:] & (pts[first:] >= pts[first]))
+    frames = shown[np.argsort(pts[shown])]
+    return frames, _keys(marked, np.searchsorted(pts[frames], pts[marked]))
 
 
 def _without_stranded_frames(frame_packets: np.ndarray, packets: np.ndarray) -> np.ndarray:
@@ -209,28 +238,91 @@ def _without_stranded_frames(frame_packets: np.ndarray, packets: np.ndarray) -> 
 
 
 def _order_by_decoding(
-    path: Path, key_packets: np.ndarray, strict: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    path: Path, reopen: Reopen, packets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Decode the whole file once, and see which packet each frame comes from."""
-    order = array("q")
-    with open_stream(path, strict=strict) as (container, stream):
-        for number, packet in enumerate(packets_of(container, stream)):
-            if number >= key_packets[0]:
-                order.extend(source for source, _ in decode(stream, packet, number))
-        order.extend(source for source, _ in decode(stream, None))
-    frame_packets = np.array(order, dtype=np.int64)
-    if len(np.unique(frame_packets)) < len(frame_packets):
+    marked, all_marked = np.flatnonzero(packets["key"]), packets["key"].all()
+    order, starts = array("q"), array("q", [0])
+    failures: list[tuple[int, int, int]] = []  # a place in the order, a packet and the next key
+    resume = marked[0]
+    with reopen() as (container, stream):
+        for number, packet in enumerate(chain(packets_of(container, stream), [None])):
+            for source, frame in decode(stream, packet, number) if number >= resume else ():
+                if frame is None:
+                    resume = next(iter(marked[marked > number]), len(packets))
+                    failures.append((len(order), number, resume))
+                    stream.codec_context.flush_buffers()
+                    continue
+                # Xvid marks stubs as keys, too.
+                is_false = not frame.key_frame if all_marked else is_predicted(frame)
+                is_key = packets["key"][source] and (
+                    not is_false or packets["recovery"][source] > 0
+                )
+                if is_key and source > marked[0]:
+                    starts.append(len(order))
+                order.append(source)
+    frames = np.array(order, dtype=np.int64)
+    if len(np.unique(frames)) < len(frames):
         raise VideoError(f"{path}: a packet holds several frames; encode the video again")
-    later_keys = np.flatnonzero(np.isin(frame_packets, key_packets[1:]))
-    return frame_packets, np.r_[key_packets[0], frame_packets[later_keys]], np.r_[0, later_keys]
+    if not len(frames):
+        raise _no_picture(path)
+    keys = _keys(np.r_[marked[0], frames[starts[1:]]], np.array(starts))
+    for place, failed, key in reversed(failures):
+        around = np.arange(len(packets))[max(failed - MAX_REORDER, marked[0]) : key + MAX_REORDER]
+        unseen = np.setdiff1d(around[~packets["hidden"][around]], frames)
+        packets["damaged"][unseen[unseen < key]] = True
+        keys["frame"][1:][keys["frame"][1:] >= place] += len(unseen)
+        frames = np.insert(frames, place, unseen)
+    return frames, keys
 
 
-def decode(
-    stream: VideoStream, packet: av.Packet | None, number: int = 0
-) -> list[tuple[int, av.VideoFrame]]:
-    """Decode packet `number`, or drain on None. Each frame comes with its own packet's number."""
-    if packet is not None:
-        # Decoders carry a packet's pts to its frame, however they reorder.
-        packet.pts = packet.dts = number
-    frames = stream.codec_context.decode(packet)
-    return [(frame.pts, frame) for frame in frames if frame.pts is not None]
+def _after_intra_refresh(
+    reopen: Reopen, packets: np.ndarray, frames: np.ndarray, keys: np.ndarray
+) -> np.ndarray:
+    """Moves each key that builds its picture bit by bit to where that picture is surely whole.
+
+    FFmpeg drops one that is numbered 0 if it starts there, and then takes the smear for whole. So
+    the next key has to have done its work, too. Returns the frames from the first whole one on.
+    """
+    recovery = packets["recovery"][keys["packet"]].clip(0)
+    whole = np.r_[keys["frame"] + recovery, len(frames)]
+    serves = np.where(recovery > 0, whole[1:], whole[:-1])
+    first = 0
+    if recovery[0]:
+        start = int(keys["packet"][0])
+        with reopen(strict=True) as (container, stream):
+            if (0, None) in decode(
+                stream, next(islice(packets_of(container, stream), start, None))
+            ):
+                first = serves[0]
+        with reopen() as (container, stream):
+            rest = islice(enumerate(chain(packets_of(container, stream), [None])), start, None)
+            shown = next((s for n, p in rest for s, frame in decode(stream, p, n) if frame), LOST)
+        first = max(first, next(iter(np.flatnonzero(frames == shown)), len(frames)))
+    keys["frame"] = (np.minimum.accumulate(serves[::-1])[::-1] - first).clip(0)
+    keys["frame"][0] = 0
+    return frames[first:]
+
+
+def _with_lost_frames(
+    path: Path,
+    packets: np.ndarray,
+    frames: np.ndarray,
+    keys: np.ndarray,
+    times: np.ndarray,
+    end: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Marks the frames that depend on damage, and fills the gaps near them with `LOST` ones."""
+    starts = keys["packet"][np.searchsorted(keys["frame"], np.arange(len(frames)), "right") - 1]
+    damaged = np.flatnonzero(packets["damaged"])
+    is_lost = damaged.searchsorted(starts) < damaged.searchsorted(frames, "right")
+    is_near = np.convolve(is_lost, np.ones(2 * MAX_REORDER + 1))[MAX_REORDER:-MAX_REORDER] > 0
+    edges = np.r_[times, max(end, times[-1] + 1)]
+    counts = 1 + missing_after(edges) * is_near
+    if counts.sum() > MAX_FRAMES:
+        raise _too_long(path)
+    places = np.r_[0, counts.cumsum()]
+    filled = np.full(places[-1], LOST)
+    filled[places[:-1]] = np.where(is_lost, LOST, frames)
+    keys["frame"] = places[keys["frame"].clip(max=len(frames))]
+    return filled, np.interp(np.arange(len(filled)), places, edges).round().astype(np.int64)

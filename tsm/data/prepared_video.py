@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from io import BytesIO
@@ -10,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from tsm.config import require
 from tsm.data.images import decode_image, encode_jpeg, shrunk_pixels
-from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video, require_file
+from tsm.data.video import MAX_FRAMES, Pictures, Video, require_file
 from tsm.errors import VideoError
 from tsm.files import writing
 
@@ -22,6 +22,7 @@ VERSION = 1
 MAGIC = b"TSMFRAME"
 FOOTER = struct.Struct("<Q8s")  # the header's length, and MAGIC
 MAX_HEADER = 2**16
+JPEG_ENDS = b"\xff\xd8\xff\xd9"
 ROW = np.dtype([("offset", "<u8"), ("size", "<u8"), ("time", "<f8")])
 
 
@@ -61,13 +62,15 @@ def write_prepared(path: Path, video: Video, encoding: Encoding, source: list[in
         "frames": len(video),
         "duration": video.duration,
         "hdr": video.is_hdr,
+        "tone_mapped": video.is_hdr,
+        "checksums": True,
         "encoding": asdict(encoding),
         "source": source,
     }
     with writing(path, replace=True) as file:
         for index, jpeg in encoding.jpegs(video, stand_ins):
             table[index] = file.tell(), len(jpeg), 0
-            file.write(jpeg)
+            file.write(jpeg + _checksum(jpeg))
         table = table[stand_ins]
         table["time"] = 0 if video.times is None else video.times
         file.write(table.tobytes())
@@ -81,6 +84,8 @@ class PreparedVideo(Video):
         try:
             header, self._table = _read_tail(path)
             self.is_hdr, self.made_from = header["hdr"], (header["encoding"], header["source"])
+            self._has_checksums = header.get("checksums", False)
+            self._is_washed_out = self.is_hdr and not header.get("tone_mapped")
             if header["duration"] is not None:
                 self.duration, self.times = float(header["duration"]), self._table["time"]
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -97,28 +102,47 @@ class PreparedVideo(Video):
                 digest.update(chunk)
         return digest.digest()
 
-    def _decode(self, indices: list[int]) -> torch.Tensor:
-        frames = [frame for _, frame in self.pictures(indices, MAX_PIXELS)]
-        if len({frame.shape for frame in frames}) > 1:
-            raise self._damaged()
-        return torch.from_numpy(np.stack(frames))
+    def _pictures(self, indices: list[int], short_side: int) -> Pictures:
+        sizes = set()
+        for index, jpeg in zip(indices, self._jpegs(indices), strict=True):
+            try:
+                image = decode_image(BytesIO(jpeg), self.path)
+            except VideoError:
+                yield index, self._damaged()
+                continue
+            sizes.add(image.size)
+            if len(sizes) > 1:
+                raise self._damaged()
+            yield index, shrunk_pixels(image, short_side)
 
-    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+    def is_sound(self) -> bool:
+        """Whether every picture is whole, and is made as it would be today."""
+        _, indices = np.unique(self._table[["offset", "size"]], return_index=True)
+        return not self._is_washed_out and all(self._jpegs(indices.tolist()))
+
+    def _jpegs(self, indices: list[int]) -> Iterator[bytes]:
+        """Empty for each that is damaged."""
         try:
             with self.path.open("rb", buffering=0) as file:
                 length = file.seek(0, 2)
                 for index in indices:
                     offset, size, _ = self._table[index].item()
-                    if offset + size > length:
-                        raise self._damaged()
-                    file.seek(offset)
-                    image = decode_image(BytesIO(file.read(size)), self.path)
-                    yield index, shrunk_pixels(image, short_side)
+                    file.seek(min(offset, length))
+                    jpeg = file.read(size if offset + size <= length else 0)
+                    if self._has_checksums:
+                        is_whole = file.read(4) == _checksum(jpeg)
+                    else:  # no JPEG of ours has so many zeros in a row
+                        is_whole = jpeg[:2] + jpeg[-2:] == JPEG_ENDS and bytes(64) not in jpeg
+                    yield jpeg if is_whole else b""
         except OSError as error:
             raise VideoError(f"{self.path}: {error.strerror}") from error
 
     def _damaged(self) -> VideoError:
         return VideoError(f"{self.path}: the file is cut short or damaged; run `tsm prepare` again")
+
+
+def _checksum(jpeg: bytes) -> bytes:
+    return zlib.crc32(jpeg).to_bytes(4, "little")
 
 
 def _read_tail(path: Path) -> tuple[dict[str, Any], np.ndarray]:

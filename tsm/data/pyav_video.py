@@ -1,20 +1,21 @@
 """The default reader: seeks by a packet index and decodes only what the wanted frames need."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import av
-import numpy as np
-import torch
 from av.video.reformatter import VideoReformatter
 
-from tsm.data.bitstream import can_skip_non_reference_frames
+from tsm.data.bitstream import SETUP, can_skip_non_reference_frames, is_predicted
+from tsm.data.damage import MAX_REORDER
 from tsm.data.index_cache import cached_index
-from tsm.data.packet_index import PacketIndex, decode
-from tsm.data.video import MAX_PIXELS, Video, shrunk_size
-from tsm.data.video_file import display_matrix, open_stream, packets_of
+from tsm.data.packet_index import LOST, PacketIndex
+from tsm.data.rgb import to_rgb
+from tsm.data.video import Pictures, Video, shrunk_size
+from tsm.data.video_file import decode, open_stream, packets_of
 from tsm.errors import VideoError
 
 # How many packets a decoder commonly takes in after a frame's own, before it gives the frame.
@@ -30,54 +31,38 @@ class PyAVVideo(Video):
     def __len__(self) -> int:
         return len(self._index.frame_packets)
 
-    def _decode(self, indices: list[int]) -> torch.Tensor:
-        pictures = dict(self.pictures(indices, MAX_PIXELS))
-        return torch.from_numpy(np.stack([pictures[number] for number in indices]))
-
-    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _pictures(self, indices: list[int], short_side: int) -> Pictures:
         index, reformatter = self._index, VideoReformatter()
         size = shrunk_size(index.width, index.height, short_side)
-        method = "BILINEAR" if size == (index.width, index.height) else "BICUBIC"
         shapes = set()
         with closing(_Cursor(self.path, index)) as cursor:
-            for key, run in _runs(index, indices):
-                for number, frame in cursor.frames(key, run):
-                    rgb = reformatter.reformat(
-                        frame, *size, "rgb24", interpolation=method, threads=1
-                    )
-                    picture = upright(rgb.to_ndarray(), frame)
-                    shapes.add(picture.shape)
-                    if len(shapes) > 1:
-                        raise VideoError(f"{self.path}: the video turns midway; encode it again")
-                    yield number, picture
+            for number, frame in chain.from_iterable(map(cursor.frames, _runs(index, indices))):
+                if frame is None:
+                    yield number, VideoError(f"{self.path}: the video is damaged at frame {number}")
+                    continue
+                try:
+                    picture = to_rgb(frame, reformatter, size)
+                except av.FFmpegError as error:
+                    cause = f"its {frame.format.name} pixels make no RGB; encode it again"
+                    raise VideoError(f"{self.path}: {cause}") from error
+                shapes.add(picture.shape)
+                if len(shapes) > 1:
+                    raise VideoError(f"{self.path}: the video turns midway; encode it again")
+                yield number, picture
 
 
-def _runs(index: PacketIndex, numbers: list[int]) -> list[tuple[int, list[int]]]:
-    """Group ascending frames into runs that are decoded in one go, each with its first key."""
-    runs: list[tuple[int, list[int]]] = []
-    reached = -1
+def _runs(index: PacketIndex, numbers: list[int]) -> list[deque[int]]:
+    """Group ascending frames into runs that are decoded in one go. A lost frame stands alone."""
+    runs: list[deque[int]] = []
+    reached = None
     for number in numbers:
-        key = index.key_before(number)
-        if index.keys["packet"][key] > reached:
-            runs.append((key, []))
-        runs[-1][1].append(number)
-        reached = max(reached, index.frame_packets[number] + (0 if index.timed else REORDER_DELAY))
+        packet, key = index.frame_packets[number], index.key_before(number)
+        if packet == LOST or reached is None or index.keys["packet"][key] > reached + 1:
+            runs.append(deque())
+        runs[-1].append(number)
+        delay = 0 if index.timed else REORDER_DELAY
+        reached = None if packet == LOST else max(reached or 0, packet + delay)
     return runs
-
-
-def upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
-    """Turn and mirror `picture` as the frame's display matrix says, to the nearest quarter turn."""
-    a, b, c, d = display_matrix(frame)
-    if a > abs(b) and d > 0:
-        return picture
-    if abs(b) > abs(a):
-        picture, a, d = picture.swapaxes(0, 1), c, b
-    picture = picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-    # NumPy copies a turned picture four times as fast by channels as by pixels.
-    turned = np.empty(picture.shape, np.uint8)
-    for channel in range(3):
-        turned[..., channel] = picture[..., channel]
-    return turned
 
 
 class _Cursor:
@@ -91,57 +76,105 @@ class _Cursor:
     def close(self) -> None:
         self._file.close()
 
-    def frames(self, key: int, numbers: list[int]) -> Iterator[tuple[int, av.VideoFrame]]:
-        """The frames `numbers`, which follow key frame `key`, each with its number."""
-        missing = {int(self._index.frame_packets[number]): number for number in numbers}
-        # Not every packet that is marked as a key gives a whole picture: start earlier then.
-        for start in dict.fromkeys((key, max(key - 1, 0), 0)):
-            with suppress(av.FFmpegError):
-                for source, frame in self._decode_from(start, frozenset(missing)):
-                    if source in missing and not frame.is_corrupt:
-                        yield missing.pop(source), frame
-                    if not missing:
-                        return
-        raise VideoError(f"{self._path}: the video is damaged at frame {min(missing.values())}")
+    def frames(self, wanted: deque[int]) -> Iterator[tuple[int, av.VideoFrame | None]]:
+        """Empties the run `wanted`, and gives each number with its frame, or None if it is lost."""
+        index = self._index
+        if index.frame_packets[wanted[0]] == LOST:
+            yield wanted.pop(), None
+        while wanted:
+            key = index.key_before(wanted[0])
+            # A key may be false or give no whole picture: go back further and further then.
+            for back in (2**attempt - 1 for attempt in count()):
+                met_key = yield from self._whole_frames(max(key - back, 0), wanted)
+                is_stuck = wanted and index.key_before(wanted[0]) == key
+                if not is_stuck or back >= key or (met_key and back):
+                    break
+            while wanted and index.key_before(wanted[0]) == key:
+                yield wanted.popleft(), None
+
+    def _whole_frames(
+        self, start: int, wanted: deque[int]
+    ) -> Generator[tuple[int, av.VideoFrame], None, bool]:
+        """Takes from `wanted` until a frame is in doubt. Returns whether a true key came by."""
+        index = self._index
+        # A B-frame comes out before its base, so it is held until that has come out whole.
+        bases = {number: index.last_reference(number) for number in wanted}
+        due = deque(sorted({*wanted, *bases.values()}))
+        numbers = dict(zip(index.frame_packets[list(due)].tolist(), due, strict=True))
+        keys = index.keys[start : index.key_before(due[-1]) + 1]
+        key_packets, last = set(keys["packet"].tolist()), max(numbers)
+        anchor = keys["packet"][0] if keys["trusted"][0] else LOST
+        held: dict[int, tuple[av.VideoFrame, int]] = {}
+        damaged: list[int] = []
+        for source, frame in self._decode_from(start, frozenset(numbers)):
+            if frame is None or frame.is_corrupt:
+                damaged.append(source)
+            elif source in key_packets and not is_predicted(frame):
+                anchor = source
+            if frame and source in numbers:
+                if (number := numbers[source]) != due.popleft():
+                    break
+                if (key := index.keys[index.key_before(number)])["trusted"]:
+                    anchor = max(anchor, key["packet"])
+                if number in bases:
+                    held[number] = frame, anchor
+            while wanted[0] in held and not (due and due[0] <= bases[wanted[0]]):
+                ready, first = held.pop(wanted[0])
+                own = index.frame_packets[wanted[0]]
+                if first == LOST or any(first <= packet <= own for packet in damaged):
+                    return first != LOST
+                yield wanted.popleft(), ready
+                if not wanted:
+                    return True
+            if source > last + 2 * MAX_REORDER:
+                break
+        return anchor != LOST
 
     def _open(self) -> None:
         self._file.close()
-        opened = open_stream(self._path, strict=self._index.strict)
+        opened = open_stream(self._path, strict=self._index.strict, by_table=self._index.by_table)
         self._container, self._stream = self._file.enter_context(opened)
         self._packets: Iterator[tuple[int, av.Packet]] = enumerate(
             packets_of(self._container, self._stream)
         )
         self._next_packet = 0
 
-    def _decode_from(self, key: int, wanted: frozenset[int]) -> Iterator[tuple[int, av.VideoFrame]]:
-        self._move_to(key)
-        stream, index, last = self._stream, self._index, max(wanted)
-        stream.codec_context.flush_buffers()
-        skipping = index.timed and can_skip_non_reference_frames(stream.codec_context)
-        for number, packet in self._packets:
-            self._next_packet = number + 1
-            if skipping:
-                stream.codec_context.skip_frame = "DEFAULT" if number in wanted else "NONREF"
-            yield from decode(stream, packet, number)
-            if index.timed and number == last:
-                break
-        yield from decode(stream, None)
+    def _decode_from(
+        self, key: int, wanted: frozenset[int]
+    ) -> Iterator[tuple[int, av.VideoFrame | None]]:
+        with suppress(av.FFmpegError):
+            setup = self._move_to(key)
+            stream, index, last = self._stream, self._index, max(wanted)
+            stream.codec_context.flush_buffers()
+            skipping = index.timed and can_skip_non_reference_frames(stream.codec_context)
+            for number, packet in self._packets:
+                self._next_packet = number + 1
+                while setup:
+                    kind, side_data = setup.popitem()
+                    if not packet.has_sidedata(kind):
+                        packet.set_sidedata(side_data)
+                if skipping:
+                    stream.codec_context.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+                yield from decode(stream, packet, number)
+                if index.timed and number == last:
+                    break
+            yield from decode(stream, None)
 
-    def _move_to(self, key: int) -> None:
+    def _move_to(self, key: int) -> dict[str, av.packet.PacketSideData]:
+        """Returns the latest `SETUP` of the packets that were passed over."""
         target = int(self._index.keys["packet"][key])
-        if target == self._next_packet:
-            return
-        if self._index.clock and key > 0:
+        if self._index.clock and key > 0 and target != self._next_packet:
             if self._seek(key):
-                return
+                return {}
             self._open()
         elif target < self._next_packet:
             self._open()
-        self._packets = islice(self._packets, target - self._next_packet, None)
+        passed = islice(self._packets, target - self._next_packet)
+        return {k: p.get_sidedata(k) for _, p in passed for k in SETUP if p.has_sidedata(k)}
 
     def _seek(self, key: int) -> bool:
         keys, clock = self._index.keys, self._index.clock
-        number, _, time, size = keys[key].tolist()
+        time, number, _, size, _ = keys[key].tolist()
         # MPEG streams have no index and may land late, so the aim moves back a key at a time.
         for aim in keys["time"][key::-1][:4].tolist():
             with suppress(av.FFmpegError):

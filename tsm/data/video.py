@@ -4,10 +4,11 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".flv", ".gif", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv"}
     | {".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv"}
     | {".3g2", ".divx", ".dv", ".f4v", ".ivf", ".m2v", ".qt", ".y4m", PREPARED_SUFFIX}
+    | {".264", ".265", ".avc", ".m1v", ".m2t", ".mjpeg", ".mjpg"}
 )
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
 
@@ -27,6 +29,8 @@ MAX_FRAMES = 20_000_000
 MAX_HOURS = 100
 # Annotation tools round times to milliseconds.
 TIME_TOLERANCE = 1e-3
+
+Pictures = Generator[tuple[int, np.ndarray | VideoError], None, None]
 
 
 class Video(ABC):
@@ -50,12 +54,35 @@ class Video(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
+    def _pictures(self, indices: list[int], short_side: int) -> Pictures:
+        """As `pictures`, with an error in place of each frame that is lost to damage."""
+
     def _decode(self, indices: list[int]) -> torch.Tensor:
         """As `read`, for at least one index, all of them valid, distinct and ascending."""
+        return torch.from_numpy(np.stack([p for _, p in self.pictures(indices, MAX_PIXELS)]))
 
-    @abstractmethod
-    def pictures(self, indices: list[int], short_side: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each of the ascending `indices` with its frame, shrunk to at most `short_side`."""
+    @overload
+    def pictures(
+        self, indices: list[int], short_side: int, *, skip_damage: Literal[False] = False
+    ) -> Generator[tuple[int, np.ndarray], None, None]: ...
+
+    @overload
+    def pictures(
+        self, indices: list[int], short_side: int, *, skip_damage: bool
+    ) -> Generator[tuple[int, np.ndarray | None], None, None]: ...
+
+    def pictures(
+        self, indices: list[int], short_side: int, *, skip_damage: bool = False
+    ) -> Generator[tuple[int, np.ndarray | None], None, None]:
+        """Each of the ascending `indices`, in order, with its frame shrunk to at most `short_side`.
+
+        A frame that is damaged or depends on damage is an error, or None with `skip_damage`.
+        """
+        with closing(self._pictures(indices, short_side)) as pictures:
+            for index, picture in pictures:
+                if isinstance(picture, VideoError) and not skip_damage:
+                    raise picture
+                yield index, None if isinstance(picture, VideoError) else picture
 
     def frames_between(self, start: float, end: float) -> range:
         """The frames that appear from `start` until `end` seconds, or else the one then shown."""
@@ -65,8 +92,8 @@ class Video(ABC):
             raise VideoError(f"{self.path}: a folder of frames has no times to cut a clip by")
         if start >= self.duration:
             raise VideoError(
-                f"{self.path}: a clip starts at {start:g} s, "
-                f"but the video ends at {self.duration:g} s"
+                f"{self.path}: times must be seconds, not frames or milliseconds: "
+                f"a clip starts at {start:g} s, but the video ends at {self.duration:g} s"
             )
         first, stop = np.searchsorted(self.times, np.array([start, end]) - TIME_TOLERANCE).tolist()
         return range(first, stop) or range(max(first, 1) - 1, max(first, 1))

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from tsm.data.rgb import crop_exactly
 from tsm.data.video import MAX_PIXELS, check_frame_size, require_file
 from tsm.errors import VideoError
 
@@ -19,26 +19,30 @@ from tsm.errors import VideoError
 SELF_CONTAINED_FORMATS = (
     "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,ogg,yuv4mpegpipe"
 )
+# FFmpeg takes Motion JPEG for a photo and the reverse, so here the name has to tell.
+MOTION_JPEG_FORMATS = dict.fromkeys((".mjpeg", ".mjpg"), ",jpeg_pipe,mjpeg,mpjpeg")
 # PyAV 18 refuses a file whose title is not UTF-8 unless told otherwise; 19 has no such option.
 ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
 @contextmanager
-def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputContainer, VideoStream]]:
+def open_stream(
+    path: Path, *, strict: bool = True, by_table: bool = False
+) -> Iterator[tuple[InputContainer, VideoStream]]:
     """Open the first video stream. An FFmpeg error inside the block becomes a `VideoError`.
 
-    A `strict` decoder raises on damage, where another would paint over it and report nothing.
+    A `strict` decoder raises on damage, where another would paint over it. An AVI that is read
+    `by_table` finds its packets through the table at its end, and not by their own headers.
     """
     require_file(path)
+    options = {
+        "format_whitelist": SELF_CONTAINED_FORMATS
+        + MOTION_JPEG_FORMATS.get(path.suffix.lower(), ""),
+        "protocol_whitelist": "file",
+        **({"fflags": "+sortdts"} if by_table else {}),
+    }
     try:
-        container = av.open(
-            f"file:{path}",
-            container_options={
-                "format_whitelist": SELF_CONTAINED_FORMATS,
-                "protocol_whitelist": "file",
-            },
-            **ANY_METADATA,
-        )
+        container = av.open(f"file:{path}", container_options=options, **ANY_METADATA)
     except av.FFmpegError as error:
         cause = error.strerror if isinstance(error, OSError) else "not a video, or cut short"
         raise VideoError(f"{path}: {cause}") from error
@@ -49,6 +53,7 @@ def open_stream(path: Path, *, strict: bool = True) -> Iterator[tuple[InputConta
             check_frame_size(path, codec.width, codec.height)
             # Loader workers already fill the cores.
             codec.thread_count = 1
+            crop_exactly(stream)
             # The size may change midway. FFmpeg counts a row's padding too, hence the slack.
             codec.options = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 8)}
             if strict:
@@ -73,9 +78,18 @@ def packets_of(container: InputContainer, stream: VideoStream) -> Iterator[av.Pa
     return (packet for packet in container.demux(stream) if packet.size)
 
 
-def display_matrix(frame: av.VideoFrame) -> list[int]:
-    """[a, b, c, d], such that the stored pixel (x, y) is shown at (a x + c y, b x + d y)."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return [1, 0, 0, 1]
-    return np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist()
+def decode(
+    stream: VideoStream, packet: av.Packet | None, number: int = 0
+) -> list[tuple[int, av.VideoFrame | None]]:
+    """Decode packet `number`, or drain on None. Each frame comes with its own packet's number.
+
+    None stands for the frame of a packet that the decoder refuses.
+    """
+    if packet is not None:
+        # Decoders carry a packet's pts to its frame, however they reorder.
+        packet.pts = packet.dts = number
+    try:
+        frames = stream.codec_context.decode(packet)
+    except av.FFmpegError:
+        return [] if packet is None else [(number, None)]
+    return [(frame.pts, frame) for frame in frames if frame.pts is not None]

@@ -1,36 +1,38 @@
 """Timed frames from a file, a camera or a stream URL."""
 
 import errno
+import logging
 import math
-import re
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 
-from tsm.data.pyav_video import upright
-from tsm.data.video_file import ANY_METADATA
-from tsm.errors import VideoError
-from tsm.inference.pace import Pace
+from tsm.data.rgb import crop_exactly, to_rgb
+from tsm.errors import VideoError, masked
+from tsm.inference.connection import TIMEOUT_SECONDS, Interrupted, camera_of, connect, scheme_of
 from tsm.inference.windows import open_timed, pictures_in_order
 
-SCHEMES = ("http", "https", "rtmp", "rtmps", "rtp", "rtsp", "rtsps", "srt", "tcp", "udp")
-# Not "file": a playlist on a server must not get to name local files.
-_PROTOCOLS = ",".join([*SCHEMES, "crypto", "httpproxy", "tls"])
-TIMEOUT_SECONDS = 10
+log = logging.getLogger(__name__)
+
 MAX_WAIT_SECONDS = 0.25
 MAX_WAITING = 64
 MAX_GAP_SECONDS = 60
 MAX_JITTER_SECONDS = 0.5
 MAX_MISSING_SECONDS = 1
+POLL_SECONDS = 0.005
+# These may also carry a file, whose only end is that of the connection.
+BYTE_STREAMS = ("http", "https", "tcp")
+ENDED = "the stream ended: its sender stopped, or the connection was lost"
 
 
 class Frame(NamedTuple):
@@ -40,54 +42,67 @@ class Frame(NamedTuple):
     pixels: np.ndarray
 
 
-def read_source(source: str, pace: Pace) -> Iterator[Frame]:
-    """The frames that `pace` admits. Those of a live source are dropped if they are not taken."""
-    if Path(source).is_file() or (address := _address(source)) is None:
+def read_source(
+    source: str,
+    admits: Callable[[float], bool],
+    *,
+    ca_file: str | PathLike[str] | None = None,
+    insecure: bool = False,
+) -> Iterator[Frame]:
+    """The frames whose times are admitted. A live source drops those that are not taken in time.
+
+    A server's certificate is checked against `ca_file`, or else the system's, unless `insecure`.
+    """
+    if not (scheme_of(source) or camera_of(source)) or Path(source).is_file():
         video, times, _ = open_timed(source)
-        indices = [index for index, time in enumerate(times) if pace.admits(time)]
+        indices = [index for index, time in enumerate(times) if admits(time)]
         pictures = pictures_in_order(video, indices)
         yield from map(Frame, range(len(indices)), times[indices].tolist(), pictures)
         return
+    container = None
     try:
-        container = av.open(**address, timeout=TIMEOUT_SECONDS, **ANY_METADATA)
-        frames = _decode(source, container, pace)
-        yield from frames if _is_recording(container) else freshest(frames)
-    except av.ExitError:
-        raise VideoError(f"{source}: nothing came for {TIMEOUT_SECONDS} seconds") from None
-    except (av.FFmpegError, ValueError) as error:
-        cause = str(getattr(error, "strerror", error))
-        if getattr(error, "errno", None) == errno.EIO and source.startswith("http"):
+        with av.logging.Capture():  # FFmpeg's messages quote the URL, with its password
+            container = connect(source, ca_file, insecure)
+        is_recording, formats = _is_recording(container), container.format.name.split(",")
+        has_length = (container.size or 0) > 0
+        frames = _decode(source, container, admits)
+        yield from frames if is_recording else freshest(frames)
+    except Interrupted as carrier:
+        raise carrier.__cause__ or carrier from None
+    except (av.ExitError, TimeoutError):
+        cause = f"nothing came for {TIMEOUT_SECONDS} seconds"
+    except av.FFmpegError as error:
+        cause = str(error.strerror)
+        if container and "mp4" in formats and error.errno != errno.ECONNRESET:
             cause += "; unless the server takes range requests, an MP4 needs -movflags faststart"
-        raise VideoError(f"{address['file']}: {cause}") from None
+        elif container and error.errno in (errno.EIO, errno.ECONNRESET, errno.EPIPE):
+            cause = ENDED
+    else:
+        if not is_recording and ("hls" in formats or scheme_of(source) not in BYTE_STREAMS):
+            raise VideoError(f"{source}: {ENDED}")
+        if not (is_recording or has_length):
+            log.warning("%s: the sender closed the stream.", masked(source))
+        return
+    # Out here, so that FFmpeg's error, which holds the URL, is not chained to it.
+    raise VideoError(f"{(camera_of(source) or {}).get('file', source)}: {cause}")
 
 
 def _is_recording(container: InputContainer) -> bool:
     return (container.duration or 0) > 0
 
 
-def _address(source: str) -> dict[str, Any] | None:
-    """What `av.open` needs for a camera or a URL."""
-    if url := re.match(r"(\w+)://", source):
-        if url[1] not in SCHEMES:
-            raise VideoError(f"{source}: a URL must start with one of {', '.join(SCHEMES)}")
-        return {"file": source, "container_options": {"protocol_whitelist": _PROTOCOLS}}
-    if sys.platform == "win32" and source.startswith("video="):
-        return {"file": source, "format": "dshow"}
-    if sys.platform == "darwin" and source.isdecimal():
-        return {"file": source, "format": "avfoundation", "options": {"framerate": "30"}}
-    if source.isdecimal() or source.startswith(("/dev/video", "/dev/v4l/")):
-        return {"file": f"/dev/video{source}" if source.isdecimal() else source, "format": "v4l2"}
-    return None
-
-
-def _decode(source: str, container: InputContainer, pace: Pace) -> Iterator[Frame]:
+def _decode(
+    source: str, container: InputContainer, admits: Callable[[float], bool]
+) -> Iterator[Frame]:
     number = 0
     with container:
         if not container.streams.video:
             raise VideoError(f"{source}: the stream holds no picture")
+        crop_exactly(container.streams.video[0])
+        reformatter = VideoReformatter()
         for seconds, frame in _timed(container):
-            if pace.admits(seconds):
-                yield Frame(number, seconds, upright(frame.to_ndarray(format="rgb24"), frame))
+            if admits(seconds):
+                yield Frame(number, seconds, to_rgb(frame, reformatter))
                 number += 1
     if not number:
         raise VideoError(f"{source}: the stream ended before its first picture")
@@ -115,7 +130,7 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
 def _video_packets(container: InputContainer) -> Iterator[av.Packet]:
     """Ends in an error if a recording is cut short, which FFmpeg takes for a normal end."""
     stream, reached = container.streams.video[0], 0.0
-    for packet in container.demux():  # the declared length may be the sound's
+    for packet in _packets(container):  # the declared length may be the sound's
         if packet.pts is not None and packet.time_base:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is stream:
@@ -123,7 +138,25 @@ def _video_packets(container: InputContainer) -> Iterator[av.Packet]:
     declared = (container.duration or 0) / av.time_base
     is_exact = {"mp4", "matroska"} & {*container.format.name.split(",")}  # others are estimates
     if is_exact and reached < declared - MAX_MISSING_SECONDS:
-        raise ValueError(f"the recording is cut short, at {reached:.1f} s of {declared:.1f}")
+        cause = f"the recording is cut short, at {reached:.1f} s of {declared:.1f}"
+        raise VideoError(f"{container.name}: {cause}")
+
+
+def _packets(container: InputContainer) -> Iterator[av.Packet]:
+    packets, waited = container.demux(), 0.0
+    while waited < TIMEOUT_SECONDS:
+        try:
+            with av.logging.Capture():
+                packet = next(packets, None)
+        except BlockingIOError:  # a camera on macOS has no frame yet
+            time.sleep(POLL_SECONDS)
+            packets, waited = container.demux(), waited + POLL_SECONDS
+            continue
+        if packet is None:
+            return
+        yield packet
+        waited = 0
+    raise TimeoutError
 
 
 def freshest(frames: Any) -> Iterator[Frame]:

@@ -1,0 +1,104 @@
+"""The harm to a file that FFmpeg passes over in silence: a missing end, and lost packets."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+GIF_TRAILER = b"\x00;"
+MATROSKA_SEGMENT, MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+MATROSKA_SIMPLE_BLOCK = b"\xa3"
+# What else a cluster may hold. The elements around clusters have IDs of four bytes.
+MATROSKA_CLUSTER_PARTS = (
+    b"\xa0",
+    b"\xa7",
+    b"\xab",
+    b"\xaf",
+    b"\xbf",
+    b"\xe7",
+    b"\xec",
+    b"\x58\x54",
+)
+# No decoder shows a frame further than this from its packet's place.
+MAX_REORDER = 16
+
+
+def is_cut(path: Path, container: InputContainer, stream: VideoStream, packets: int) -> bool:
+    """Whether the file ends before its header says, which FFmpeg takes for a normal end."""
+    formats, size = container.format.name.split(","), path.stat().st_size
+    if "mp4" in formats:
+        return packets < len(stream.index_entries) and any(
+            entry.pos + entry.size > size for entry in stream.index_entries
+        )
+    with path.open("rb") as file:
+        head = file.read(256)
+        file.seek(max(size - 64, 0))
+        tail = file.read()
+    if "gif" in formats:
+        return GIF_TRAILER not in tail
+    # A file that was written to a pipe gives its length as all ones.
+    if "avi" in formats:
+        length = int.from_bytes(head[4:8], "little")
+        return length != 0xFFFFFFFF and length > size
+    return "matroska" in formats and (_segment_end(head) or 0) > size
+
+
+def mark_damage(path: Path, container: InputContainer, packets: np.ndarray, end: float) -> None:
+    """Sets `damaged` on the packets next to a loss. `end` is the pts that the header promises."""
+    damaged = packets["damaged"]
+    if container.format.name == "mpegts":
+        damaged[1:] |= damaged[:-1].copy()  # FFmpeg flags the packet before the broken one
+    elif "matroska" in container.format.name:
+        gaps = missing_after(np.r_[np.sort(packets["pts"]), end])
+        # A gap alone may be a variable frame rate.
+        for position in _matroska_breaks(path) if gaps.any() else ():
+            before = max(np.searchsorted(packets["pos"], position) - 1, 0)
+            damaged[before] |= gaps[max(before - MAX_REORDER, 0) : before + MAX_REORDER].any()
+    if damaged.any() and len(packets) > 2:
+        # A timestamp that is far from both its neighbours was hit itself.
+        steps = np.abs(np.diff(packets["pts"].astype(float)))
+        is_far = steps > 4 * MAX_REORDER * np.median(steps)
+        for hit in 1 + np.flatnonzero(is_far[:-1] & is_far[1:]):
+            damaged[hit - 1 : hit + 1] = True
+            packets[["pts", "key", "hidden"]][hit] = packets["pts"][hit - 1], False, True
+
+
+def missing_after(times: np.ndarray) -> np.ndarray:
+    """How many more frames would fit in after each of the rising `times` but the last."""
+    steps = np.diff(times.astype(float))
+    usual = steps[steps <= 1.5 * np.median(steps)].mean() if len(steps) else 0
+    return (np.rint(steps / max(usual, 1)) - 1).clip(0, 2**31).astype(np.int64)
+
+
+def _matroska_breaks(path: Path) -> Iterator[int]:
+    """Where the chain of elements breaks off. FFmpeg then goes on with the next cluster."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        start, stop = 0, _segment_end(data[:256]) or len(data)
+        while 0 <= start < stop:
+            name, body, end = _element(data, start)
+            is_block = name == MATROSKA_SIMPLE_BLOCK and data[body : body + 1] > b"\x40"
+            is_known = is_block or name in MATROSKA_CLUSTER_PARTS or len(name) == 4
+            if name in (MATROSKA_SEGMENT, MATROSKA_CLUSTER):
+                start = body
+            elif is_known and end and end <= stop:
+                start = end
+            else:
+                yield start
+                start = data.find(MATROSKA_CLUSTER, start + 1)
+
+
+def _segment_end(head: bytes) -> int | None:
+    return _element(head, head.index(MATROSKA_SEGMENT))[2] if MATROSKA_SEGMENT in head else None
+
+
+def _element(data: bytes | mmap.mmap, start: int) -> tuple[bytes, int, int | None]:
+    """The ID of a Matroska element, and where its body starts and, if it says so, ends."""
+    head = data[start : start + 18].ljust(18, b"\0")
+    split = 9 - head[0].bit_length()
+    width = 9 - head[split].bit_length()
+    body, unknown = start + split + width, (1 << 7 * width) - 1
+    size = int.from_bytes(head[split : split + width]) & unknown
+    return head[:split], body, None if size == unknown else body + size
