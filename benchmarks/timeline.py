@@ -58,7 +58,7 @@ def accuracy(model: str, clips: list[Path], joined: Path, edges: np.ndarray) -> 
     stream = recognizer.stream()
     answers = {
         frame.time: stream.push(frame.pixels)[0][0]
-        for frame in read_source(str(joined), Pace(stream.interval))
+        for frame in read_source(str(joined), Pace(stream.interval).admits)
     }
 
     def streamed(times: np.ndarray) -> list[str]:

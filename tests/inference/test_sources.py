@@ -1,9 +1,8 @@
+import errno
 import io
 import itertools
 import json
-import socket
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,29 +13,18 @@ from PIL import Image
 
 import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
+from tests.inference.servers import sending, serving
 from tsm.cli import main
 from tsm.data import open_video
 from tsm.errors import VideoError
-from tsm.inference import sources
+from tsm.inference import connection, sources
 from tsm.inference.pace import Pace
 
 RECORDING = Path(__file__).parents[1] / "fixtures/videos/h264.ts"
 
 
-@contextmanager
-def sending(content, hang=False):
-    """The URL of a local server that sends `content` once."""
-    done = threading.Event()
-
-    def serve():
-        with server.accept()[0] as connection:
-            connection.sendall(content)
-            done.wait(None if hang else 0)
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=serve, daemon=True).start()
-        yield f"tcp://127.0.0.1:{server.getsockname()[1]}"
-        done.set()
+def read(source, interval=1e-3, **options):
+    return sources.read_source(source, Pace(interval).admits, **options)
 
 
 def test_a_file_is_sampled_at_the_pace_and_nothing_is_dropped(tmp_path, capsys):
@@ -57,7 +45,7 @@ def test_a_url_gives_the_frames_and_goes_on_when_its_clock_starts_again(monkeypa
     monkeypatch.setattr(sources, "MAX_WAIT_SECONDS", 1e9)
     monkeypatch.setattr(sources, "MAX_WAITING", 1000)
     with sending(2 * RECORDING.read_bytes()) as url, open_video(RECORDING) as video:
-        frames = list(sources.read_source(url, Pace(1e-3)))
+        frames = list(read(url))
         assert np.array_equal([frame.pixels for frame in frames[:5]], video.read(range(5)))
         times = [*video.times, *(video.duration + video.times)]
     assert [frame.time for frame in frames] == pytest.approx(times)
@@ -66,10 +54,10 @@ def test_a_url_gives_the_frames_and_goes_on_when_its_clock_starts_again(monkeypa
 def test_a_recording_that_is_cut_short_ends_in_an_error():
     whole = RECORDING.with_name("vp9.webm").read_bytes()
     with sending(whole) as url:
-        assert len(list(sources.read_source(url, Pace(1e-3)))) == 60
+        assert len(list(read(url))) == 60
     for cut in whole[: len(whole) // 2], RECORDING.with_name("broken_cut_midway.mp4").read_bytes():
         with sending(cut) as url:
-            frames = sources.read_source(url, Pace(1e-3))
+            frames = read(url)
             assert next(frames).time == 0
             with pytest.raises(VideoError, match=rf"{url}: .* cut short, at \d\.\d s of 5\.0"):
                 list(frames)
@@ -96,7 +84,7 @@ def test_a_stream_without_stamps_is_timed_by_its_arrival(monkeypatch):
     clock = SimpleNamespace(perf_counter=itertools.count(70, 0.2).__next__, monotonic=lambda: 0)
     monkeypatch.setattr(sources, "time", clock)
     with sending(4 * (header + picture.getvalue() + b"\r\n")) as url:
-        times = [frame.time for frame in sources.read_source(url, Pace(0.1))]
+        times = [frame.time for frame in read(url, 0.1)]
     assert times == pytest.approx([0, 0.2, 0.4, 0.6])
 
 
@@ -132,16 +120,16 @@ def test_of_a_burst_only_a_slow_taker_loses_frames(monkeypatch, count, step, tak
 def test_a_recording_keeps_a_long_gap(tmp_path):
     path = write_timed_video(tmp_path / "gap.mkv", noise(3), [0, 0.1, 90])
     with sending(path.read_bytes()) as url:
-        times = [frame.time for frame in sources.read_source(url, Pace(0.01))]
+        times = [frame.time for frame in read(url, 0.01)]
     assert times == pytest.approx([0, 0.1, 90])
 
 
 def test_a_silent_sender_and_one_of_text_are_errors(monkeypatch):
-    monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 0.2)
     with sending(b"", hang=True) as url, pytest.raises(VideoError, match="nothing came"):
-        next(sources.read_source(url, Pace(1)))
+        next(read(url))
     with sending(b"hello") as url, pytest.raises(VideoError, match="Invalid data"):
-        next(sources.read_source(url, Pace(1)))
+        next(read(url))
 
 
 @pytest.mark.parametrize(
@@ -149,9 +137,54 @@ def test_a_silent_sender_and_one_of_text_are_errors(monkeypatch):
     [
         ("absent.mp4", "no such file"),
         ("/dev/video9999", "video9999: "),
-        ("file:///absent.mp4", "must start with one of http"),
+        ("file:///absent.mp4", "must start with http"),
     ],
 )
 def test_a_wrong_source_is_named(source, message):
     with pytest.raises(VideoError, match=message):
-        next(sources.read_source(source, Pace(1)))
+        next(read(source))
+
+
+def test_a_camera_that_has_no_frame_yet_is_read_again(monkeypatch):
+    class Camera:
+        def __init__(self, *readings):
+            self.readings = iter(readings)
+
+        def demux(self):
+            for reading in self.readings:
+                if reading is None:
+                    raise av.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+                yield reading
+
+    monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 2.5 * sources.POLL_SECONDS)
+    assert list(sources._packets(Camera(None, None, 1, None, None, 2))) == [1, 2]
+    with pytest.raises(TimeoutError):
+        list(sources._packets(Camera(None, None, None, 1)))
+
+
+def test_a_closed_motion_jpeg_stream_has_ended():
+    picture = io.BytesIO()
+    Image.fromarray(noise(1)[0]).save(picture, "JPEG")
+    reply = b"HTTP/1.1 200 OK\r\nContent-Type: multipart/x-mixed-replace; boundary=f\r\n\r\n"
+    header = b"--f\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % picture.tell()
+    with sending(reply + 4 * (header + picture.getvalue() + b"\r\n"), scheme="http") as url:
+        frames = read(url)
+        assert next(frames).time == 0
+        with pytest.raises(VideoError, match=f"^{url}: {sources.ENDED}$"):
+            list(frames)
+
+
+def test_an_mp4_whose_index_is_out_of_reach_needs_faststart(tmp_path):
+    with av.open(tmp_path / "late.mp4", "w") as container:
+        stream = container.add_stream("mjpeg", 25, width=256, height=256, pix_fmt="yuvj420p")
+        for pixels in np.random.default_rng(0).integers(0, 256, (40, 256, 256, 3), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+    with serving(tmp_path) as url, pytest.raises(VideoError, match="faststart"):
+        list(read(f"{url}/late.mp4"))
+
+
+def test_the_end_of_a_stream_of_unknown_length_is_said_but_not_that_of_a_file(caplog):
+    with serving(RECORDING.parent) as url:
+        assert list(read(f"{url}/{RECORDING.name}")) and not caplog.text
+    with sending(RECORDING.read_bytes()) as url:
+        assert list(read(url)) and "closed the stream" in caplog.text

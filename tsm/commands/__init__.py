@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.config import DataConfig, Precision
+from tsm.errors import masked
 
 if TYPE_CHECKING:
     from tsm.inference.recognizer import Recognizer
@@ -48,4 +49,4 @@ def data_config(arguments: Namespace) -> DataConfig:
 
 
 def report(error: Exception) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    print(f"error: {masked(str(error))}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Literal
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_model_arguments, load_recognizer, report
-from tsm.errors import VideoError
+from tsm.errors import VideoError, masked
 
 VERSION = 1
 
@@ -36,6 +36,6 @@ def run(arguments: Namespace) -> int:
     if parts:
         arrays: dict = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         with writing(out) as file:
-            np.savez(file, version=VERSION, videos=arguments.VIDEO, **arrays)
+            np.savez(file, version=VERSION, videos=[*map(masked, arguments.VIDEO)], **arrays)
         print("Wrote {}: {} x {} features".format(out, *arrays["features"].shape))
     return int(len(parts) < len(arguments.VIDEO))

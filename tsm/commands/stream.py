@@ -18,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--threshold", type=float, metavar="P", help="Below this probability, no action.")
     add("--smoothing", type=int, metavar="N", help="Steps whose logits are averaged.")
     add("--clip_seconds", type=float, metavar="S", help="A clip's span; by default as in training.")
+    add("--ca_file", metavar="PEM", help="Certificates to trust, such as a camera's own.")
+    add("--insecure", action="store_true", help="Do not check the server's certificate.")
 
 
 def run(arguments: Namespace) -> int:
@@ -26,8 +28,10 @@ def run(arguments: Namespace) -> int:
 
     recognizer = load_recognizer(arguments)
     stream = recognizer.stream(**{name: arguments[name] for name in OPTIONS if name in arguments})
+    trust = {name: arguments[name] for name in ("ca_file", "insecure") if name in arguments}
     # Paced at the source, so that the other frames are never converted or queued.
-    for taken, frame in enumerate(read_source(arguments.SOURCE, Pace(stream.interval))):
+    frames = read_source(arguments.SOURCE, Pace(stream.interval).admits, **trust)
+    for taken, frame in enumerate(frames):
         if not taken:
             print(f"Mode {stream.mode}, a frame every {stream.interval:.3g} s", file=sys.stderr)
         predictions = [{"label": label, "probability": p} for label, p in stream.push(frame.pixels)]

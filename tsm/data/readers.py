@@ -12,6 +12,8 @@ def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Vi
     """Open a local video file with `decoder`, a folder of numbered frames, or a prepared file."""
     if decoder not in ("pyav", "decord"):
         raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
+    if "://" in str(path) and not os.path.lexists(path):
+        raise VideoError(f"{path}: only `tsm stream` reads a URL; download or record the video")
     return open_reader(Path(path), decoder)
 
 

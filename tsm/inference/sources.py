@@ -17,10 +17,11 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
+from tsm.data.readers import open_video
 from tsm.data.rgb import crop_exactly, to_rgb
+from tsm.data.video import MAX_PIXELS
 from tsm.errors import VideoError, masked
 from tsm.inference.connection import TIMEOUT_SECONDS, Interrupted, camera_of, connect, scheme_of
-from tsm.inference.windows import open_timed, pictures_in_order
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,7 @@ def read_source(
     A server's certificate is checked against `ca_file`, or else the system's, unless `insecure`.
     """
     if not (scheme_of(source) or camera_of(source)) or Path(source).is_file():
-        video, times, _ = open_timed(source)
-        indices = [index for index, time in enumerate(times) if admits(time)]
-        pictures = pictures_in_order(video, indices)
-        yield from map(Frame, range(len(indices)), times[indices].tolist(), pictures)
+        yield from _read_file(source, admits)
         return
     container = None
     try:
@@ -85,6 +83,14 @@ def read_source(
         return
     # Out here, so that FFmpeg's error, which holds the URL, is not chained to it.
     raise VideoError(f"{(camera_of(source) or {}).get('file', source)}: {cause}")
+
+
+def _read_file(path: str, admits: Callable[[float], bool]) -> Iterator[Frame]:
+    if (video := open_video(path)).times is None:
+        raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
+    indices = [index for index, time in enumerate(video.times) if admits(time)]
+    for number, (index, pixels) in enumerate(video.pictures(indices, MAX_PIXELS)):
+        yield Frame(number, float(video.times[index]), pixels)
 
 
 def _is_recording(container: InputContainer) -> bool:

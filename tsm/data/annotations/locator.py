@@ -10,12 +10,14 @@ from pathlib import Path
 from tsm.data.catalog import list_folder
 from tsm.data.class_folders import Entry, holds_frames, visible_entries
 from tsm.data.video import has_video_suffix
+from tsm.errors import masked
 
 
 class Locator:
     """Turns a path as it was typed into that on the disk, listing each folder only once."""
 
     def __init__(self, root: Path) -> None:
+        self.root = root
         self._entries = functools.cache(lambda folder: set(list_folder(root / folder)))
         self._loose_entries = functools.cache(self._by_loose_name)
         self._folder = functools.cache(self._resolve_folder)
@@ -26,7 +28,7 @@ class Locator:
             raise ValueError("the path is missing")
         if "\n" in typed or "\0" in typed:
             raise ValueError(f"{typed!r} is not a path")
-        return self._resolve(posixpath.normpath(typed.replace("\\", "/")))
+        return self._resolve(posixpath.normpath(masked(typed).replace("\\", "/")))
 
     def has(self, name: str) -> bool:
         folder, slash, entry = name.rpartition("/")
