@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "tsm"
 # A part may import itself and the parts on the lines above its own.
 LAYERS = [
     {"errors"},
-    {"config", "files"},
+    {"config", "files", "fonts"},
     {"device", "ops"},
     {"data", "models"},
     {"checkpoints"},

@@ -1,7 +1,6 @@
 """A picture of clips as a model sees them."""
 
 import math
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tsm.data.catalog import UNSPLIT, Catalog, Example
 from tsm.data.dataset import recipe_dataset
 from tsm.errors import TSMError, VideoError
 from tsm.files import writing
+from tsm.fonts import font_families
 
 CLIPS = 12
 GAP = 0.01  # of a frame's width
@@ -44,17 +44,14 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
 
     inches = segments * INCHES_A_FRAME, len(rows) * (INCHES_A_FRAME + INCHES_A_TITLE)
     figure = Figure(inches, dpi=150, layout="constrained")
-    for axes, (title, strip) in zip(
-        figure.subplots(len(rows), squeeze=False).flat, rows, strict=True
-    ):
-        axes.imshow(strip)
-        # A name on the disk may not be UTF-8.
-        axes.set_title(
-            title.encode(errors="replace").decode(), loc="left", fontsize=9, parse_math=False
-        )
-        axes.set_axis_off()
-    with writing(path) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
+    with font_families("".join(title for title, _ in rows)) as family, writing(path) as file:
+        column = figure.subplots(len(rows), squeeze=False).flat
+        for axes, (title, strip) in zip(column, rows, strict=True):
+            axes.imshow(strip)
+            # A name on the disk may not be UTF-8.
+            text = title.encode(errors="replace").decode()
+            axes.set_title(text, loc="left", fontsize=9, parse_math=False, family=family)
+            axes.set_axis_off()
         figure.savefig(file, format=path.suffix[1:].lower())
 
 

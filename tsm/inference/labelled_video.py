@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import groupby
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
-from matplotlib import colormaps, font_manager
+from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from tsm.checkpoints.model_file import ModelInfo
 from tsm.data.augmentation import centre_view
 from tsm.errors import TSMError
 from tsm.files import writing
+from tsm.fonts import fonts_for
 from tsm.inference.timeline import Segment
 from tsm.inference.timeline_files import caption
 from tsm.inference.windows import Windows, pictures_in_order
@@ -35,23 +37,27 @@ def write_labelled_video(
         shown[first:stop] = [segment] * (stop - first)
     labels = [None if segment is None else info.classes.index(segment.label) for segment in shown]
     heat_maps, slot, pts = _heat_maps(windows, labels, model), -1, -1
+    fonts = fonts_for("".join({*map(caption, segments)}))
 
     try:
         # A buffered write runs signal handlers, and PyAV would swallow what they raise.
         with writing(path) as file, av.open(file.raw, "w", "mp4") as container:
             rate = Fraction(len(windows.times) / windows.edges[-1]).limit_denominator(1001)
             stream = container.add_stream("h264", rate, {"preset": "veryfast"}, time_base=TICK)
-            stream.codec_context.colorspace = BT601
+            codec = stream.codec_context
+            codec.colorspace = BT601
             pictures = pictures_in_order(windows.video, list(range(len(windows.times))))
             for time, picture in zip(windows.times, pictures, strict=True):
                 height, width = picture.shape[:2]
                 if slot < 0:
-                    stream.width, stream.height = width + width % 2, height + height % 2
+                    codec.width, codec.height = width + width % 2, height + height % 2
                 while time >= windows.edges[slot + 1]:
                     slot, heat, overlay = slot + 1, next(heat_maps), None
                 image, current = Image.fromarray(picture), shown[slot]
                 if current:
-                    overlay = overlay or _overlay(image.size, caption(current), heat, info)
+                    if overlay is None:
+                        overlay = _overlay(image.size, heat, info)
+                        draw_caption(overlay, caption(current), fonts)
                     image.paste(overlay, mask=overlay)
                 frame = av.VideoFrame.from_image(image)
                 pts = max(pts + 1, round(time / TICK))  # two frames may share a time
@@ -89,7 +95,7 @@ def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, T
     return maps
 
 
-def _overlay(size: tuple[int, int], text: str, heat: np.ndarray, info: ModelInfo) -> Image.Image:
+def _overlay(size: tuple[int, int], heat: np.ndarray, info: ModelInfo) -> Image.Image:
     width, height = size
     view = centre_view(height, width, info.preprocessing.crop_scale)
     smooth = Image.fromarray(heat).resize((view.width, view.height), Image.Resampling.BICUBIC)
@@ -97,11 +103,16 @@ def _overlay(size: tuple[int, int], text: str, heat: np.ndarray, info: ModelInfo
     colours = colormaps["turbo"](strength, alpha=HEAT_OPACITY * strength, bytes=True)
     overlay = Image.new("RGBA", size)
     overlay.paste(Image.fromarray(colours), (view.left, view.top))
-
-    # Characters are about 0.6 times as wide as high, and the caption must fit.
-    points = max(8, min(height // 16, int(width / (0.6 * len(text) + 1))))
-    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), points)
-    ImageDraw.Draw(overlay).text(
-        (points // 2, points // 2), text, "white", font, stroke_width=2, stroke_fill="black"
-    )
     return overlay
+
+
+def draw_caption(image: Image.Image, text: str, fonts: dict[str, str]) -> None:
+    """At the top left, and small enough to fit. `fonts` has a file for each character."""
+    runs = [(file, "".join(run)) for file, run in groupby(text, fonts.__getitem__)]
+    ems = sum(ImageFont.truetype(file, 100).getlength(run) for file, run in runs) / 100
+    points = max(8, min(image.height // 16, int(image.width / (ems + 1))))
+    draw, left = ImageDraw.Draw(image), points / 2
+    for file, run in runs:
+        font, place = ImageFont.truetype(file, points), (left, 1.5 * points)
+        draw.text(place, run, "white", font, anchor="ls", stroke_width=2, stroke_fill="black")
+        left += font.getlength(run)

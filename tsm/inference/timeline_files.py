@@ -20,7 +20,8 @@ def write_timeline(path: Path, video: str, segments: list[Segment], duration: fl
     if suffix in PLOTS:
         from tsm.inference.timeline_plot import plot  # matplotlib is slow to import
 
-        title = Path(video).name.encode(errors="replace").decode()  # a name need not be UTF-8
+        # A name need not be UTF-8, and an SVG file must not hold control characters.
+        title = re.sub(r"[\x00-\x1f\ud800-\udfff]", "?", Path(video).name)
         content = plot(title, segments, duration, suffix[1:])
     elif suffix == ".json":
         content = f"{as_json(video, segments)}\n".encode()

@@ -1,7 +1,6 @@
 """Draws a timeline: a row a class, a bar a segment."""
 
 import io
-import warnings
 from collections import defaultdict
 
 from matplotlib.collections import PolyCollection
@@ -9,6 +8,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from tsm.fonts import font_families
 from tsm.inference.timeline import Segment
 
 MAX_ROWS = 30
@@ -36,12 +36,11 @@ def plot(title: str, segments: list[Segment], duration: float, kind: str) -> byt
     figure.colorbar(bars, label="confidence", format=PercentFormatter(1), pad=0.02)
     axes.set(xlim=(0, duration / unit), ylim=(max(len(names), 1) - 0.5, -0.5), axisbelow=True)
     axes.set_xlabel("minutes" if unit == 60 else "seconds")
-    axes.set_yticks(range(len(names)), [name[:60] for name in names], parse_math=False)
-    axes.set_title(title, parse_math=False)
     axes.grid(color="0.9")
-    content = io.BytesIO()
-    with warnings.catch_warnings():  # of each character that is drawn as a box
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    content, names = io.BytesIO(), [name[:60] for name in names]
+    with font_families("".join([title, *names])) as family:
+        axes.set_yticks(range(len(names)), names, parse_math=False, family=family)
+        axes.set_title(title, parse_math=False, family=family)
         figure.savefig(content, format=kind, dpi=120)
     return content.getvalue()
 
