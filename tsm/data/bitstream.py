@@ -6,6 +6,8 @@ import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import PictureType
 
+UNIT_CODECS = ("h264", "hevc")
+HOLE = bytes(32)  # their encoders break up any three zeros
 H264_SLICE, H264_IDR, H264_SEI = 1, 5, 6
 SEI_RECOVERY_POINT = 6
 CLOSED = -1
@@ -18,6 +20,26 @@ VP8_SHOW_FRAME = 0x10
 
 def is_never_shown(codec: VideoCodecContext, packet: av.Packet) -> bool:
     return packet.is_discard or (codec.name == "vp8" and not memoryview(packet)[0] & VP8_SHOW_FRAME)
+
+
+def length_prefix(codec: VideoCodecContext) -> int:
+    """The bytes that give the length of each H.264 or HEVC unit, or 0 if start codes part them."""
+    setup, place = codec.extradata or b"", 4 if codec.name == "h264" else 21
+    has_lengths = codec.name in UNIT_CODECS and len(setup) > place and setup[0] == 1
+    return (setup[place] & 3) + 1 if has_lengths else 0
+
+
+def has_broken_head(packet: av.Packet, prefix: int) -> bool:
+    """Whether the first unit has no possible length. Some writers put a start code there."""
+    length = int.from_bytes(memoryview(packet)[:prefix])
+    return bool(prefix) and not 0 < length < packet.size and length >> 8 != 1
+
+
+def has_hole(codec: VideoCodecContext, packet: av.Packet) -> bool:
+    """Zeros in the middle of a unit, as a failed copy leaves them. They often decode."""
+    if codec.name not in UNIT_CODECS or HOLE not in (data := bytes(packet)):
+        return False
+    return any(HOLE in unit.rstrip(b"\0") for unit in _units(data, length_prefix(codec)))
 
 
 def is_predicted(frame: av.VideoFrame) -> bool:
@@ -33,7 +55,7 @@ def recovery_frames(codec: VideoCodecContext, packet: av.Packet) -> int:
     if not packet.is_keyframe or codec.name != "h264":
         return CLOSED
     frames = 0
-    for unit in _h264_units(bytes(packet), codec.extradata or b""):
+    for unit in _units(bytes(packet), length_prefix(codec)):
         if (kind := unit[0] & 0x1F) in (H264_SLICE, H264_IDR):
             return CLOSED if kind == H264_IDR else frames
         if kind == H264_SEI:
@@ -41,11 +63,11 @@ def recovery_frames(codec: VideoCodecContext, packet: av.Packet) -> int:
     return frames
 
 
-def _h264_units(data: bytes, avcc: bytes) -> Iterator[bytes]:
-    if len(avcc) < 5 or avcc[0] != 1:
+def _units(data: bytes, prefix: int) -> Iterator[bytes]:
+    if not prefix:
         yield from filter(None, data.split(b"\0\0\1")[1:])
         return
-    prefix, start = (avcc[4] & 3) + 1, 0
+    start = 0
     while start + prefix < len(data) and (size := int.from_bytes(data[start : start + prefix])):
         yield data[start + prefix : (start := start + prefix + size)]
 

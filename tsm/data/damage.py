@@ -2,12 +2,16 @@
 
 import mmap
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+# These have no table of their packets, so damage takes some away, or changes their times.
+LOSING_FORMATS = ("flv", "matroska", "mpegts")
+FLV_TAGS = (8, 9, 18)  # sound, picture and script
 GIF_TRAILER = b"\x00;"
 MATROSKA_SEGMENT, MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 MATROSKA_SIMPLE_BLOCK = b"\xa3"
@@ -46,24 +50,36 @@ def is_cut(path: Path, container: InputContainer, stream: VideoStream, packets: 
     return "matroska" in formats and (_segment_end(head) or 0) > size
 
 
-def mark_damage(path: Path, container: InputContainer, packets: np.ndarray, end: float) -> None:
-    """Sets `damaged` on the packets next to a loss. `end` is the pts that the header promises."""
-    damaged = packets["damaged"]
-    if container.format.name == "mpegts":
+def mark_damage(path: Path, container: InputContainer, packets: np.ndarray, end: float) -> float:
+    """Sets `damaged` on the packets next to a loss.
+
+    Takes the pts at which the header says that the file ends. Returns the same if the last packets
+    are lost, or else 0.
+    """
+    damaged, pts, name = packets["damaged"], packets["pts"], container.format.name.split(",")[0]
+    if name == "mpegts":
         damaged[1:] |= damaged[:-1].copy()  # FFmpeg flags the packet before the broken one
-    elif "matroska" in container.format.name:
-        gaps = missing_after(np.r_[np.sort(packets["pts"]), end])
-        # A gap alone may be a variable frame rate.
-        for position in _matroska_breaks(path) if gaps.any() else ():
-            before = max(np.searchsorted(packets["pos"], position) - 1, 0)
-            damaged[before] |= gaps[max(before - MAX_REORDER, 0) : before + MAX_REORDER].any()
-    if damaged.any() and len(packets) > 2:
+    elif name == "mov":
+        with _mapped(path) as data:
+            if share := _readable_share_of_fragments(data):
+                damaged[-1] = True
+                return float(pts[0] + (pts.max() - pts[0]) / share)
+    # A gap alone may be a variable frame rate.
+    elif name in ("flv", "matroska") and (gaps := missing_after(np.r_[np.sort(pts), end])).any():
+        with _mapped(path) as data:
+            for at in (
+                _flv_breaks(data, packets["pos"]) if name == "flv" else _matroska_breaks(data)
+            ):
+                last = max(np.searchsorted(packets["pos"], at) - 1, 0)
+                damaged[last] |= gaps[max(last - MAX_REORDER, 0) : last + MAX_REORDER].any()
+    if damaged.any() and name in LOSING_FORMATS and len(packets) > 2:
         # A timestamp that is far from both its neighbours was hit itself.
-        steps = np.abs(np.diff(packets["pts"].astype(float)))
+        steps = np.abs(np.diff(pts.astype(float)))
         is_far = steps > 4 * MAX_REORDER * np.median(steps)
         for hit in 1 + np.flatnonzero(is_far[:-1] & is_far[1:]):
             damaged[hit - 1 : hit + 1] = True
-            packets[["pts", "key", "hidden"]][hit] = packets["pts"][hit - 1], False, True
+            packets[["pts", "key", "hidden"]][hit] = pts[hit - 1], False, True
+    return end if damaged[-1] and name in ("flv", "matroska") else 0
 
 
 def missing_after(times: np.ndarray) -> np.ndarray:
@@ -73,21 +89,46 @@ def missing_after(times: np.ndarray) -> np.ndarray:
     return (np.rint(steps / max(usual, 1)) - 1).clip(0, 2**31).astype(np.int64)
 
 
-def _matroska_breaks(path: Path) -> Iterator[int]:
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _readable_share_of_fragments(data: mmap.mmap) -> float | None:
+    """FFmpeg stops at the first broken box of a fragmented MP4. None if it misses nothing."""
+    start, is_fragmented = 0, False
+    while (name := data[start + 4 : start + 8]).strip().isalnum():
+        size = int.from_bytes(data[start : start + 4])
+        size = int.from_bytes(data[start + 8 : start + 16]) if size == 1 else size
+        if not 8 <= size <= len(data) - start:
+            break
+        start, is_fragmented = start + size, is_fragmented or name == b"moof"
+    return start / len(data) if is_fragmented and data.find(b"mfhd", start + 16) > 0 else None
+
+
+def _flv_breaks(data: mmap.mmap, positions: np.ndarray) -> Iterator[int]:
+    """Where the tags that follow one packet do not lead to the next."""
+    for start, following in pairwise(positions.tolist()):
+        while start < following and data[start] in FLV_TAGS:
+            start += 15 + int.from_bytes(data[start + 1 : start + 4])
+        if start != following:
+            yield following
+
+
+def _matroska_breaks(data: mmap.mmap) -> Iterator[int]:
     """Where the chain of elements breaks off. FFmpeg then goes on with the next cluster."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        start, stop = 0, _segment_end(data[:256]) or len(data)
-        while 0 <= start < stop:
-            name, body, end = _element(data, start)
-            is_block = name == MATROSKA_SIMPLE_BLOCK and data[body : body + 1] > b"\x40"
-            is_known = is_block or name in MATROSKA_CLUSTER_PARTS or len(name) == 4
-            if name in (MATROSKA_SEGMENT, MATROSKA_CLUSTER):
-                start = body
-            elif is_known and end and end <= stop:
-                start = end
-            else:
-                yield start
-                start = data.find(MATROSKA_CLUSTER, start + 1)
+    start, stop = 0, _segment_end(data[:256]) or len(data)
+    while 0 <= start < stop:
+        name, body, end = _element(data, start)
+        is_block = name == MATROSKA_SIMPLE_BLOCK and data[body : body + 1] > b"\x40"
+        is_known = is_block or name in MATROSKA_CLUSTER_PARTS or len(name) == 4
+        if name in (MATROSKA_SEGMENT, MATROSKA_CLUSTER):
+            start = body
+        elif is_known and end and end <= stop:
+            start = end
+        else:
+            yield start
+            start = data.find(MATROSKA_CLUSTER, start + 1)
 
 
 def _segment_end(head: bytes) -> int | None:

@@ -17,6 +17,8 @@ def read_inputs(
     video: Video, span: range, fields: int, choose: Callable[[int], list[int]]
 ) -> Tensor:
     """The RGB frames that `choose` picks from a number of them, or `fields` of flow from each."""
+    if fields and (flow := video.flow()):
+        video, span = flow, range(len(flow))  # a folder has no times, so the span is all of it
     if video.is_flow != bool(fields):
         wanted = "folders of flow_x_N and flow_y_N images" if fields else "RGB, not optical flow"
         raise WrongInputError(

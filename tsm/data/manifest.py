@@ -4,12 +4,17 @@ import json
 import math
 from pathlib import Path
 
+from tsm.data.annotations.text import escaped
 from tsm.data.catalog import Catalog, Example, ordered
 from tsm.errors import TSMError
 from tsm.files import writing
 
 MANIFEST = "prepared.json"
 VERSION = 1
+
+
+class ManifestError(TSMError):
+    """The list is unreadable, which says nothing of the videos beside it."""
 
 
 def write_manifest(folder: Path, catalog: Catalog, *, complete: bool) -> None:
@@ -32,11 +37,13 @@ def read_manifest(folder: Path, *, unfinished: bool = False) -> Catalog:
             raise TSMError(f"{folder} is only partly prepared; run `tsm prepare` again to continue")
         splits = {
             split: [
-                Example(str(name), label, float(start), math.inf if end is None else float(end))
+                Example(str(name), label and escaped(label), float(start), float(end or math.inf))
                 for name, label, start, end in rows
             ]
             for split, rows in record["splits"].items()
         }
-        return Catalog(folder, list(map(str, record["classes"])), ordered(splits), prepared=True)
+        return Catalog(folder, [*map(escaped, record["classes"])], ordered(splits), prepared=True)
     except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
-        raise TSMError(f"{file} is damaged: {error!r}") from None
+        cause = getattr(error, "strerror", "cut short or damaged")
+        remedy = f"run `tsm prepare` into {folder} again, which keeps the finished videos"
+        raise ManifestError(f"{file}: {cause}; {remedy}") from None

@@ -22,12 +22,14 @@ from av.video.stream import VideoStream
 from tsm.data.bitstream import (
     CLOSED,
     SETUP,
+    has_broken_head,
     has_one_frame_a_packet,
     is_never_shown,
     is_predicted,
+    length_prefix,
     recovery_frames,
 )
-from tsm.data.damage import MAX_REORDER, is_cut, mark_damage, missing_after
+from tsm.data.damage import LOSING_FORMATS, MAX_REORDER, is_cut, mark_damage, missing_after
 from tsm.data.rgb import HDR_TRANSFERS
 from tsm.data.video import MAX_FRAMES, MAX_HOURS
 from tsm.data.video_file import decode, open_stream, packets_of
@@ -82,7 +84,9 @@ class PacketIndex:
         return frame + max(i for i, packet in enumerate(packets) if LOST < packet <= packets[0])
 
 
-def build_index(path: Path, by_table: bool = False) -> PacketIndex:
+def build_index(path: Path, intact: np.ndarray | None = None) -> PacketIndex:
+    """`intact` is for the second try at a damaged AVI: where the first one found packets."""
+    by_table = intact is not None
     with open_stream(path, by_table=by_table) as (container, stream):
         codec, is_avi = stream.codec_context, container.format.name == "avi"
         # An AVI that was written to a pipe claims a length of years. Matroska gives its end.
@@ -90,15 +94,21 @@ def build_index(path: Path, by_table: bool = False) -> PacketIndex:
         start = (container.start_time or 0) / av.time_base
         if claimed - start > 3600 * MAX_HOURS or len(stream.index_entries) > MAX_FRAMES:
             raise _too_long(path)
+        table = stream.index_entries
+        listed = len(table) if is_avi and not by_table else 0
+        last_listed = listed and (table[-1].timestamp, table[-1].pos + 8)  # past the chunk's header
         packets, last_duration = _scan(path, container, stream)
-        if is_cut(path, container, stream, len(packets)) or packets["damaged"][-1:].any():
+        is_short = is_cut(path, container, stream, len(packets))
+        found = packets[["dts", "pos"]][listed - 1 : listed].tolist()
+        if listed and not is_short and found != [last_listed]:
+            return build_index(path, packets["pos"])
+        if is_short or packets["damaged"][-1:].any():
             raise VideoError(f"{path}: the file is cut short; copy or download it again")
-        if is_avi and not by_table and len(packets) < len(stream.index_entries):
-            return build_index(path, by_table=True)
+        if intact is not None:
+            packets["damaged"] |= ~np.isin(packets["pos"], intact)
         if not (packets["key"].any() and codec.width and codec.height):
             raise _no_picture(path)
-        end = claimed / (stream.time_base or 1) if "matroska" in container.format.name else 0
-        mark_damage(path, container, packets, end)
+        end = mark_damage(path, container, packets, claimed / (stream.time_base or 1))
 
         strict, unique_pts = bool((packets["recovery"] == CLOSED).all()), _has_unique_pts(packets)
         reopen = partial(open_stream, path, strict=strict, by_table=by_table)
@@ -134,7 +144,8 @@ def build_index(path: Path, by_table: bool = False) -> PacketIndex:
         else:
             times, tick, last_period, end = np.arange(len(frames)), period, period, 0
         if packets["damaged"].any():
-            frames, times = _with_lost_frames(path, packets, frames, keys, times, end)
+            may_lack = container.format.name.startswith(LOSING_FORMATS)
+            frames, times = _with_lost_frames(path, packets, frames, keys, times, end, may_lack)
         times -= times[0]
         return PacketIndex(
             frame_packets=frames.astype(np.int32),
@@ -168,6 +179,7 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[n
     rows = bytearray()
     last_pts, last_duration = NO_TIME, 0
     codec = stream.codec_context
+    prefix, last_byte, suspects = length_prefix(codec), None, []
     for number, packet in enumerate(packets_of(container, stream)):
         if number == MAX_FRAMES:
             raise _too_long(path)
@@ -177,9 +189,16 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[n
         sizes = packet.pos or 0, packet.size, recovery_frames(codec, packet)
         flags = packet.is_keyframe, hidden, packet.is_corrupt, setup
         rows += PACKET_ROW.pack(pts, dts, *sizes, *flags)
+        # Damage to a packet's head began in the one before, unless it is of zeros and that is not.
+        data = memoryview(packet)
+        if number and has_broken_head(packet, prefix) and (any(data[:prefix]) or last_byte == 0):
+            suspects.append(number - 1)
+        last_byte = data[-1]
         if pts > last_pts and not hidden:
             last_pts, last_duration = pts, packet.duration or 0
-    return np.frombuffer(rows, PACKET), last_duration
+    packets = np.frombuffer(rows, PACKET)
+    packets["damaged"][suspects] = True
+    return packets, last_duration
 
 
 def _has_unique_pts(packets: np.ndarray) -> bool:
@@ -247,7 +266,10 @@ def _order_by_decoding(
     resume = marked[0]
     with reopen() as (container, stream):
         for number, packet in enumerate(chain(packets_of(container, stream), [None])):
-            for source, frame in decode(stream, packet, number) if number >= resume else ():
+            if number < resume:
+                continue
+            is_damaged = packet is not None and packets["damaged"][number]
+            for source, frame in [(number, None)] if is_damaged else decode(stream, packet, number):
                 if frame is None:
                     resume = next(iter(marked[marked > number]), len(packets))
                     failures.append((len(order), number, resume))
@@ -311,6 +333,7 @@ def _with_lost_frames(
     keys: np.ndarray,
     times: np.ndarray,
     end: float,
+    may_lack_packets: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Marks the frames that depend on damage, and fills the gaps near them with `LOST` ones."""
     starts = keys["packet"][np.searchsorted(keys["frame"], np.arange(len(frames)), "right") - 1]
@@ -318,7 +341,7 @@ def _with_lost_frames(
     is_lost = damaged.searchsorted(starts) < damaged.searchsorted(frames, "right")
     is_near = np.convolve(is_lost, np.ones(2 * MAX_REORDER + 1))[MAX_REORDER:-MAX_REORDER] > 0
     edges = np.r_[times, max(end, times[-1] + 1)]
-    counts = 1 + missing_after(edges) * is_near
+    counts = 1 + missing_after(edges) * np.r_[is_near[:-1] & may_lack_packets, True]
     if counts.sum() > MAX_FRAMES:
         raise _too_long(path)
     places = np.r_[0, counts.cumsum()]

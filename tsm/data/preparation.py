@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from tsm.data.catalog import Catalog, prepared_name
-from tsm.data.manifest import MANIFEST, read_manifest, write_manifest
+from tsm.data.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
 from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
 from tsm.data.readers import open_video
-from tsm.data.video import Video, image_names
+from tsm.data.video import PREPARED_SUFFIX, Video, image_names
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, remove_leftovers
@@ -69,8 +69,8 @@ class Preparation:
     def _stale_bytes(self, name: str) -> int | None:
         stamp = _stamp(self._catalog.path_of(name))
         with suppress(OSError, VideoError):
-            encoding, source = PreparedVideo(self._out / prepared_name(name)).made_from
-            if encoding == asdict(self._encoding) and source == stamp:
+            copy = PreparedVideo(self._out / prepared_name(name))
+            if copy.made_from == (asdict(self._encoding), stamp) and copy.is_sound():
                 return None
         return stamp[0] if stamp else 0
 
@@ -102,7 +102,13 @@ class Preparation:
 
 def _check_destination(out: Path) -> None:
     if (out / MANIFEST).exists():
-        read_manifest(out, unfinished=True)
+        with suppress(ManifestError):
+            read_manifest(out, unfinished=True)
+            return
+        if not any(out.rglob(f"*{PREPARED_SUFFIX}")):
+            raise TSMError(
+                f"{out / MANIFEST} is damaged or not ours; remove it, or choose another OUT"
+            )
     elif out.exists() and not (out.is_dir() and all(e.name[0] == "." for e in out.iterdir())):
         raise TSMError(f"{out} exists and is neither empty nor prepared data; choose another OUT")
 

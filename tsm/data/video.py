@@ -108,6 +108,10 @@ class Video(ABC):
         frames = self._decode(distinct.tolist() or [0])
         return frames if wanted and wanted == distinct.tolist() else frames[torch.from_numpy(order)]
 
+    def flow(self) -> "Video | None":
+        """The optical flow that this video is or comes with."""
+        return self if self.is_flow else None
+
     def digest(self) -> bytes:
         """The same for copies of a video, whatever they are called."""
         return file_digest(self.path)

@@ -1,7 +1,7 @@
 """Opening a local file with FFmpeg, and nothing but that file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from tsm.data.bitstream import has_hole
 from tsm.data.rgb import crop_exactly
 from tsm.data.video import MAX_PIXELS, check_frame_size, require_file
 from tsm.errors import VideoError
@@ -75,7 +76,8 @@ def _picture_stream(path: Path, container: InputContainer) -> VideoStream:
 
 def packets_of(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
     """The packets from here on, without the empty ones, which would end the decoding."""
-    return (packet for packet in container.demux(stream) if packet.size)
+    with suppress(IndexError):  # of PyAV, after the last packet, if a stream has turned up midway
+        yield from (packet for packet in container.demux(stream) if packet.size)
 
 
 def decode(
@@ -83,11 +85,13 @@ def decode(
 ) -> list[tuple[int, av.VideoFrame | None]]:
     """Decode packet `number`, or drain on None. Each frame comes with its own packet's number.
 
-    None stands for the frame of a packet that the decoder refuses.
+    None stands for the frame of a packet that is damaged.
     """
     if packet is not None:
         # Decoders carry a packet's pts to its frame, however they reorder.
         packet.pts = packet.dts = number
+        if has_hole(stream.codec_context, packet):
+            return [(number, None)]
     try:
         frames = stream.codec_context.decode(packet)
     except av.FFmpegError:
