@@ -1,12 +1,15 @@
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
 
 from tsm import TSMError
+from tsm.cli import main
 from tsm.config import SECTIONS, Config, load_config, recipes
 
 ROOT = Path(__file__).parents[1]
+NESTED = "[" * 5000 + "]" * 5000
+BOMB = "[&a0 [x, x], " + ", ".join(f"&a{n + 1} [*a{n}, *a{n}]" for n in range(40)) + "]"
 
 
 @pytest.fixture
@@ -63,11 +66,70 @@ def test_files_as_people_save_them(read, encoding):
         ("train:\n\tlr: 1", "line 2"),
         ("device: !!python/object/apply:os.getcwd []", "cannot read"),
         ("", "must hold settings"),
+        ("device: !!bool maybe", "cannot read"),
+        ("[a]: 1", "cannot read"),
+        ("data: {group: 'a{99999999999}'}", "not a regular expression"),
+        ("data: {size: 4096}\nmodel: {num_segments: 64}", "a clip's .* at most 1073741824"),
+        ("model: {heads: [[context]]}", "one value or a flat list"),
+        ("model: &m {heads: *m}", "nested over 10 levels"),
+        (f"train: {{lr: {10**400}}}", "too large|at most"),
+        (f"model: {{heads: {NESTED}}}", "nested over 10 levels"),
+        (f"model: {{heads: '{NESTED}'}}", "nested over 10 levels"),
+        (f"model: {{heads: {BOMB}}}", "over 10 aliases"),
+        (f"model: {{heads: '{BOMB}'}}", "over 10 aliases"),
+        ("#" * 100_001, "at most 100000 bytes"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_mistakes_are_named(read, text, message):
     with pytest.raises(TSMError, match=message):
         read(text)
+
+
+def test_a_few_aliases_are_fine(read):
+    config = read("model: {shift_blocks: &blocks [layer3.0], non_local: *blocks}")
+    assert config.model.non_local == ("layer3.0",)
+
+
+@pytest.mark.parametrize("flags", [["--model.heads", NESTED * 9], [f"--train.epochs={BOMB}"]])
+def test_flags_have_the_limits_of_a_recipe(flags, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "videos", *flags])
+    assert "over 10" in (message := capsys.readouterr().err) and len(message) < 200
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_every_number_has_a_limit(section):
+    harmless = "checkpoint_seconds", "clip_norm", "seed"
+    kinds = int, int | None, float, float | None
+    names = [f.name for f in fields(SECTIONS[section]) if f.type in kinds]
+    assert names
+    for name in {*names} - {*harmless}:
+        for value in 10**9, -1:
+            with pytest.raises(TSMError, match=rf"{section}\.{name} must be .*, not {value}"):
+                SECTIONS[section](**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "rule"),
+    [
+        ("model.shift", "sideways", "one of past_first"),
+        ("model.freeze", None, "one of none"),
+        ("model.heads", ("context", "nose"), "one of context"),
+        ("model.heads", "context", "a list"),
+        ("model.shift_blocks", "layer3", "one of alternate"),
+        ("model.fused", "false", "True or False"),
+        ("data.decoder", "typo", "one of pyav, decord"),
+        ("data.size", "224", "a number"),
+        ("train.precision", "half", "one of auto"),
+        ("eval.crops", 2, "one of 1, 3, 10"),
+        ("eval.average", "mean", "one of logits"),
+    ],
+)
+def test_settings_built_in_python_are_checked(name, value, rule):
+    section, setting = name.split(".")
+    with pytest.raises(TSMError, match=f"{name} must be {rule}"):
+        SECTIONS[section](**{setting: value})
 
 
 def test_an_unknown_recipe_lists_the_known_ones():

@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from difflib import get_close_matches
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -25,6 +27,15 @@ MAX_SEGMENTS = 1024
 MAX_SIZE = 4096
 MAX_CHANNELS = 256
 MAX_CLIP_VALUES = 2**30  # segments x channels x size x size
+MAX_CLIPS = 100
+MAX_WORKERS = 256
+MAX_NUMBER = 1_000_000  # of a setting that has no limit of its own
+MAX_RECIPE_BYTES = 100_000
+MAX_NESTING = MAX_ALIASES = 10
+
+# The backbone of a run that trained a user's own module: this, then the name of its class.
+OWN_MODULE = "module "
+FOR_ANY_MODULE = "backbone", "freeze", "num_segments", "in_channels"
 
 Average = Literal["logits", "probabilities"]
 Decoder = Literal["pyav", "decord"]
@@ -37,6 +48,14 @@ def require(holds: bool, name: str, value: object, rule: str) -> None:
         raise ArgumentError(f"{name} must be {rule}, not {value!r}")
 
 
+def require_within(name: str, value: Any, least: float = 1, most: float = MAX_NUMBER) -> None:
+    """None passes, as it stands for a default."""
+    if value is not None:
+        require(isinstance(value, Real), name, value, "a number")
+        require(value >= least, name, value, f"at least {least}")
+        require(value <= most, name, value, f"at most {most}")
+
+
 def require_choice(name: str, value: object, kind: Any) -> None:
     """If the type `kind` has a `Literal` in it, `value` must be one that it lists."""
     kinds = [kind, *get_args(kind)]
@@ -44,6 +63,8 @@ def require_choice(name: str, value: object, kind: Any) -> None:
     if isinstance(value, list | tuple) and tuple in map(get_origin, kinds):
         for item in value if get_origin(kind) is tuple else ():
             require_choice(name, item, get_args(kind)[0])
+    elif get_origin(kind) is tuple:  # or its letters would count as items
+        require(not isinstance(value, str), name, value, "a list")
     elif choices and not (value is None and type(None) in kinds):
         require(value in choices, name, value, f"one of {', '.join(map(str, choices))}")
     elif kind is bool:  # "false" would count as true
@@ -106,8 +127,9 @@ class ModelConfig:
         check_choices(self, "model.")
         require(self.pretrained != "", "model.pretrained", "", "true, false or a file")
         require(self.start_from != "", "model.start_from", "", "a model file or a run folder")
+        require_within("model.num_segments", self.num_segments, most=MAX_SEGMENTS)
+        require_within("model.in_channels", self.in_channels, most=MAX_CHANNELS)
         flow_fields(self.in_channels)
-        require(self.num_segments >= 1, "model.num_segments", self.num_segments, "at least 1")
         require(0 < self.shift_ratio < 0.5, "model.shift_ratio", self.shift_ratio, "in (0, 0.5)")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "in [0, 1)")
 
@@ -149,8 +171,8 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         check_choices(self, "data.")
-        require(self.fold >= 1, "data.fold", self.fold, "at least 1")
-        require(self.size >= 1, "data.size", self.size, "at least 1")
+        require_within("data.fold", self.fold)
+        require_within("data.size", self.size, most=MAX_SIZE)
         low, high = self.crop_scale
         require(0 < low <= high <= 1, "data.crop_scale", [low, high], "[low, high] within (0, 1]")
         require(0 <= self.jitter <= 1, "data.jitter", self.jitter, "in [0, 1]")
@@ -158,10 +180,10 @@ class DataConfig:
         unreadable = self.max_unreadable
         require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
-        require((self.workers or 0) >= 0, "data.workers", self.workers, "at least 0")
+        require_within("data.workers", self.workers, 0, MAX_WORKERS)
         try:
             re.compile(self.group or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             message = f"data.group {self.group!r} is not a regular expression: {error}"
             raise ArgumentError(message) from None
 
@@ -199,7 +221,7 @@ class TrainConfig:
     ema: float = 0.0
     """Score and save a moving average of the weights with this decay a step; 0 for none."""
     checkpoint_seconds: float = 60.0
-    """An epoch ends with a checkpoint if the last one is at least this old."""
+    """Training saves a checkpoint between two steps once the last one is this old."""
     precision: Precision = "auto"
     """auto is bf16 on a CUDA GPU that has it, fp16 on an older one, and fp32 elsewhere."""
     seed: int = 0
@@ -208,20 +230,18 @@ class TrainConfig:
     def __post_init__(self) -> None:
         check_choices(self, "train.")
         for name in "epochs", "batch_size", "accumulate", "reference_batch":
-            count = getattr(self, name)
-            require(count is None or count >= 1, f"train.{name}", count, "at least 1")
+            require_within(f"train.{name}", getattr(self, name))
         for name in "lr", "clip_norm":
             value = getattr(self, name)
-            is_positive = value is None or 0 < value < math.inf
-            require(is_positive, f"train.{name}", value, "a positive number")
-        for name in "weight_decay", "mixup", "cutmix", "checkpoint_seconds":
-            value = getattr(self, name)
-            require(0 <= value < math.inf, f"train.{name}", value, "zero or a positive number")
+            require(value is None or value > 0, f"train.{name}", value, "a positive number")
+        for name in "lr", "weight_decay", "mixup", "cutmix":
+            require_within(f"train.{name}", getattr(self, name), 0)
+        require_within("train.checkpoint_seconds", self.checkpoint_seconds, 0, math.inf)
         for name in "warmup", "label_smoothing", "ema":
             share = getattr(self, name)
             require(0 <= share < 1, f"train.{name}", share, "in [0, 1)")
-        drops = list(self.lr_drops)
-        require(min(drops, default=1) >= 1, "train.lr_drops", drops, "epochs, counted from 1")
+        for epoch in self.lr_drops:
+            require_within("an epoch of train.lr_drops", epoch)
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "in [0, 2^63)")
 
 
@@ -238,8 +258,8 @@ class EvalConfig:
 
     def __post_init__(self) -> None:
         check_choices(self, "eval.")
-        require(self.clips is None or self.clips >= 1, "eval.clips", self.clips, "at least 1")
-        require(self.size is None or self.size >= 1, "eval.size", self.size, "at least 1")
+        require_within("eval.clips", self.clips, most=MAX_CLIPS)
+        require_within("eval.size", self.size, most=MAX_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,12 +290,18 @@ class Config:
                 "BatchNorm needs more than one frame a step: "
                 "raise train.batch_size or model.num_segments"
             )
+        side = max(self.data.size, self.eval.size or 0)
+        values = self.model.num_segments * self.model.in_channels * side**2
+        require_within("a clip's frames x channels x size x size", values, most=MAX_CLIP_VALUES)
 
     def dotted(self) -> dict[str, Any]:
         return _dotted(asdict(self), "config")
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump({"version": VERSION, **asdict(self)}, sort_keys=False)
+        recipe = asdict(self)
+        if self.model.backbone.startswith(OWN_MODULE):
+            recipe["model"] = {name: recipe["model"][name] for name in FOR_ANY_MODULE}
+        return yaml.safe_dump({"version": VERSION, **recipe}, sort_keys=False)
 
 
 ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config | None
@@ -303,7 +329,7 @@ def given_settings(source: ConfigSource, flags: Mapping[str, Any] | None = None)
     if source is None or isinstance(source, Mapping):
         origin, recipe = "config", dict(source or {})
     else:
-        origin, recipe = str(source), _read_recipe(source)
+        origin, recipe = str(source), read_recipe(source)
 
     version = recipe.pop("version", 1)
     if str(version) != str(VERSION):
@@ -324,6 +350,26 @@ def parse_ensemble(text: str) -> list[Member]:
     except (ParserError, TypeError) as error:
         example = "'[{model: runs/flow, weight: 1.5, data: flow}]'"
         raise ArgumentError(f"--ensemble must be a list such as {example}: {error}") from None
+
+
+def check_nesting(text: str | bytes, origin: str) -> None:
+    """YAML parsers recurse into brackets, and aliases of aliases grow without bound."""
+    enclosing: list[str | None] = []
+    aliases: list[str | None] = []
+    with suppress(yaml.YAMLError):  # for the reader of the text to explain
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                enclosing.append(event.anchor)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                enclosing.pop()
+            elif isinstance(event, yaml.AliasEvent):
+                aliases.append(event.anchor)
+            if len(enclosing) > MAX_NESTING or {*aliases} & {*enclosing}:
+                raise ArgumentError(f"{origin} is nested over {MAX_NESTING} levels deep")
+            if len(aliases) > MAX_ALIASES:
+                raise ArgumentError(
+                    f"{origin} has over {MAX_ALIASES} aliases; write the values out"
+                )
 
 
 def recipes() -> dict[str, Traversable]:
@@ -351,16 +397,20 @@ def _dotted(settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
 def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
     """Checks the names and types of dotted settings, and nests them among the defaults."""
     defaults = Config().dotted()
-    for name in settings:
+    for name, value in settings.items():
         if name not in defaults:
             close = get_close_matches(name, defaults, n=1)
             hint = f"did you mean {close[0]}?" if close else "see `tsm train --help`"
             raise ArgumentError(f"{origin}: there is no setting {name}; {hint}")
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, list | tuple | Mapping):
+                raise ArgumentError(f"{origin}: {name} must be one value or a flat list")
+            check_nesting(str(item), f"{origin}: {name}")  # jsonargparse reads text as YAML
     parser = ArgumentParser(exit_on_error=False)
     add_settings(parser)
     try:
         values = parser.parse_object(settings)
-    except ParserError as error:
+    except (OverflowError, ParserError) as error:
         raise ArgumentError(f"{origin}: {error}") from None
     # jsonargparse lets null pass for any type.
     for name, default in defaults.items():
@@ -369,15 +419,20 @@ def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
     return values.as_dict()
 
 
-def _read_recipe(source: str | PathLike[str]) -> dict[str, Any]:
+def read_recipe(source: str | PathLike[str]) -> dict[str, Any]:
     file = Path(source) if Path(source).is_file() else recipes().get(str(source))
     if file is None:
         known = ", ".join(recipes()) or "none: tsm was installed from a checkout without symlinks"
         raise ArgumentError(f"{source} is neither a file nor a built-in recipe ({known})")
     try:
         with file.open("rb") as stream:
-            recipe = yaml.load(stream, _UniqueKeyLoader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+            text = stream.read(MAX_RECIPE_BYTES + 1)
+        if len(text) > MAX_RECIPE_BYTES:
+            raise ValueError(f"a recipe has at most {MAX_RECIPE_BYTES} bytes")
+        check_nesting(text, "it")
+        recipe = yaml.load(text, _UniqueKeyLoader)
+    # PyYAML lets the errors of a tag's conversion through, as in `!!bool maybe`.
+    except (AttributeError, LookupError, OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise ArgumentError(f"cannot read {source}: {error}") from None
     if not isinstance(recipe, dict):
         raise ArgumentError(f"{source} must hold settings as YAML, such as 'train: {{epochs: 10}}'")
@@ -388,9 +443,9 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     """PyYAML would keep the last of two `train:` sections and drop the first without a word."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = []
+        seen = set()
         for key, _ in node.value:
-            if key.value in seen:
+            if str(key.value) in seen:
                 raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-            seen.append(key.value)
+            seen.add(str(key.value))
         return super().construct_mapping(node, deep)
