@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch import nn
 import tsm
 from tests.toys import ColourModel, toy_config
 from tsm.config import load_config
+from tsm.training.checkpoint import read_checkpoint
 from tsm.training.evaluation import evaluate
 
 # Everything that has a state or draws random numbers. 12 videos make three steps an epoch.
@@ -101,6 +103,13 @@ def train_together(folder):
     except SystemExit as end:
         seen["status"] = end.code
     train(data, folder / "resumed", resume=True, **STATEFUL | {"train__accumulate": 1})
+
+    # Only one process finds a checkpoint due, as their clocks differ.
+    hasty = STATEFUL | {"train__accumulate": 1, "train__checkpoint_seconds": 0 if rank else 1000}
+    with suppress(ZeroDivisionError):
+        train(data, folder / "crashed", at_batch=(6, lambda: 1 / 0), **hasty)
+    seen["steps"] = read_checkpoint(folder / "crashed/checkpoint.safetensors")["steps"]
+    train(data, folder / "crashed", resume=True, **hasty)
 
     alone = {"train__batch_size": 1, "train__epochs": 3}
     train(folder / "bad", folder / "skipping", FrozenColourModel, **alone)

@@ -76,6 +76,12 @@ def test_a_signal_to_one_stops_both_and_they_resume_exactly(folder):
     assert resumed.read_bytes() == unbroken.read_bytes()
 
 
+def test_a_crash_resumes_exactly_from_within_its_epoch(folder):
+    assert read(folder / "0.json")["steps"] == 2
+    crashed, unbroken = (folder / name / "model.safetensors" for name in ("crashed", "unbroken"))
+    assert crashed.read_bytes() == unbroken.read_bytes()
+
+
 def test_a_bad_video_hangs_nobody(folder):
     assert read(folder / "skipping/metrics.json")["skipped"] == 1
     assert all("red/s0.mp4" in read(folder / f"{rank}.json")["error"] for rank in range(2))

@@ -2,18 +2,24 @@ import json
 import multiprocessing
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tsm
 from tests.toys import ColourModel, toy_config, write_colours
 from tests.training.runs import STATEFUL, resume_elsewhere, train, train_until
-from tsm.config import load_config
+from tsm.cli import main
+from tsm.config import EvalConfig, load_config
+from tsm.training import record
 from tsm.training.checkpoint import read_checkpoint
+from tsm.training.network import build_network
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
 
 
@@ -50,14 +56,17 @@ def contents(run):
         ("sigterm", 9, 143, (1, 2)),
         ("ctrl_c", 1, 130, (0, 1)),
         ("sigterm", 12, 143, (1, 3)),  # and noticed in validation
-        ("kill", 3, -signal.SIGKILL, None),
-        ("kill", 15, -signal.SIGKILL, (2, 0)),
+        ("kill", 2, -signal.SIGKILL, None),
+        ("kill", 3, -signal.SIGKILL, (0, 1)),
+        ("kill", 13, -signal.SIGKILL, (2, 0)),
+        ("kill", 17, -signal.SIGKILL, (2, 2)),
         ("kill_at_rename", 1, -signal.SIGKILL, None),
-        ("kill_at_rename", 3, -signal.SIGKILL, None),
-        ("kill_at_rename", 4, -signal.SIGKILL, (1, 0)),
-        ("kill_at_rename", 6, -signal.SIGKILL, (1, 0)),
+        ("kill_at_rename", 4, -signal.SIGKILL, None),
+        ("kill_at_rename", 6, -signal.SIGKILL, (0, 2)),
+        ("kill_at_rename", 7, -signal.SIGKILL, (1, 0)),
+        ("kill_at_rename", 9, -signal.SIGKILL, (1, 0)),
         ("full_disk", 8, 3, (1, 0)),
-        ("no_room_for_curves", 8, 3, (1, 0)),
+        ("no_room_for_curves", 12, 3, (1, 2)),
     ],
 )
 def test_a_broken_run_ends_as_an_unbroken_one(
@@ -104,10 +113,79 @@ def test_other_settings_and_other_data_are_named(data, unbroken, tmp_path):
     before = contents(unbroken)
     with pytest.raises(tsm.TSMError, match=r"train\.epochs was 3 and is now 4"):
         train(data, unbroken, resume=True, **STATEFUL | {"train__epochs": 4})
-    (shutil.copytree(data, tmp_path / "data") / "red/s0.mp4").unlink()
-    with pytest.raises(tsm.TSMError, match=r"train split was 12 videos.*now 11 videos"):
+    (shutil.copytree(data, tmp_path / "data") / "red/s0.mp4").rename(tmp_path / "data/red/new.mp4")
+    with pytest.raises(tsm.TSMError, match=r"gained, dropped or changed red/new\.mp4\. Undo"):
         train(tmp_path / "data", unbroken, resume=True, **STATEFUL)
     assert contents(unbroken) == before
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_a_run_goes_on_without_deleted_videos_as_if_unbroken(data, tmp_path, caplog):
+    gone = "red/s0.mp4", "red/s1.mp4"  # one to train on, and one that is held out
+
+    def run(name, stop):
+        def delete():
+            for video in gone:
+                (videos / video).unlink()
+            stop()
+
+        videos = shutil.copytree(data, tmp_path / name)
+        settings = STATEFUL | {"data__max_unreadable": 0.2}
+        return train(videos, tmp_path / name / ".run", at_batch=(3, delete), **settings)
+
+    unbroken = run("unbroken", lambda: None)
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", interrupt)
+    resumed = tmp_path / "broken/.run"
+    with pytest.raises(tsm.TSMError, match=r"(?s)red/s0\.mp4.*--data\.max_unreadable"):
+        train(tmp_path / "broken", resumed, resume=True, data__max_unreadable=0, **STATEFUL)
+    caplog.clear()
+    train(tmp_path / "broken", resumed, resume=True, **STATEFUL)
+    assert [caplog.text.count(video) for video in gone] == [1, 1]
+    assert (resumed / MODEL).read_bytes() == (unbroken / MODEL).read_bytes()
+    assert json.loads((resumed / "metrics.json").read_text())["skipped"] == 2
+
+
+def test_a_checkpoint_within_an_epoch_waits_for_its_time(data, tmp_path, monkeypatch):
+    """Each step takes ten seconds."""
+    model, clock, places = ColourModel(), [], []
+    model.register_forward_pre_hook(lambda module, _: clock.append(10 * module.training))
+    monkeypatch.setattr(record, "monotonic", lambda: sum(clock))
+    monkeypatch.setattr(record, "write_checkpoint", lambda _, state: places.append(state["steps"]))
+    settings = {"train__epochs": 1, "train__batch_size": 2, "train__checkpoint_seconds": 15}
+    train(data, tmp_path, lambda: model, **settings)
+    assert places == [2, 4, 0]
+
+
+def test_the_runs_own_settings_are_enough_to_resume(data, tmp_path, capsys):
+    model = tsm.TSM(3, "resnet10t", 3, shift="causal", heads=["context"])
+    run = tsm.train(data, tmp_path, config=toy_config(train__epochs=1, train__lr=1e-3), model=model)
+    before = load_config(run / "config.yaml")
+    assert build_network(before.model, ["a", "b", "c"]).architecture == model.architecture
+
+    command = ["train", str(data), "--out", str(run), "--resume"]
+    assert main([*command, "--eval.clips", "2"]) == 0
+    assert load_config(run / "config.yaml") == replace(before, eval=EvalConfig(clips=2))
+    assert main([*command, "--train.lr", "0.5"]) == 1
+    assert "train.lr was 0.001 and is now 0.5." in capsys.readouterr().err
+    model.mean = (0.5, 0.5, 0.5)
+    with pytest.raises(tsm.TSMError, match="another mean"):
+        tsm.train(data, run, model=model, resume=True)
+
+
+def test_a_module_of_ones_own_is_recorded_and_asked_for(data, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    assert yaml.safe_load((run / "config.yaml").read_text())["model"] == {
+        "backbone": "module tests.toys.ColourModel",
+        **{"freeze": "none", "num_segments": 2, "in_channels": 3},
+    }
+    with pytest.raises(tsm.TSMError, match=r"ColourModel.*model=module"):
+        tsm.train(data, run, resume=True)
+    tsm.train(data, run, model=ColourModel(), resume=True)
+    assert losses(run) == losses(unbroken)
 
 
 @pytest.mark.parametrize(
@@ -148,12 +226,28 @@ def test_tensorboard_has_the_curves(unbroken):
 
 
 def test_checkpoint_version_1(data, tmp_path):
-    shutil.copy(
-        Path(__file__).parents[1] / "fixtures/checkpoint_v1.safetensors", tmp_path / CHECKPOINT
-    )
+    shutil.copy(FIXTURES / "checkpoint_v1.safetensors", tmp_path / CHECKPOINT)
     (stored,) = read_checkpoint(tmp_path / CHECKPOINT)["metrics"]["epochs"]
     train(data, tmp_path, resume=True, **STATEFUL)
     assert len(losses(tmp_path)) == 3 and losses(tmp_path)[0] == stored["loss"]
+
+
+def test_an_older_checkpoint_names_deleted_videos_too(data, tmp_path):
+    run, videos = tmp_path / "run", shutil.copytree(data, tmp_path / "data")
+    run.mkdir()
+    shutil.copy(FIXTURES / "checkpoint_v1.safetensors", run / CHECKPOINT)
+    shutil.copy(FIXTURES / "run_v1/split.json", run)
+    (videos / "red/s0.mp4").unlink()
+    with pytest.raises(tsm.TSMError, match=r"no longer has red/s0\.mp4.*empty files"):
+        train(videos, run, resume=True, **STATEFUL)
+    (videos / "red/s0.mp4").touch()
+    assert len(losses(train(videos, run, resume=True, **STATEFUL))) == 3
+
+
+def test_an_older_run_that_died_before_its_first_checkpoint_starts_again(data, tmp_path):
+    recipe = Path(shutil.copy(FIXTURES / "run_v1/config.yaml", tmp_path))
+    epochs = load_config(recipe).train.epochs
+    assert len(losses(tsm.train(data, tmp_path, model=ColourModel(), resume=True))) == epochs
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import tsm
 from tests.toys import COLOURS, ColourModel, colour_frames, toy_config, write_colours
 from tsm.checkpoints.model_file import load_model
+from tsm.cli import main
 from tsm.config import load_config
 from tsm.training.loop import Loop
 
@@ -31,7 +33,8 @@ def metrics(run):
 def test_a_run_learns_and_records_itself(colours, tmp_path, device, precision):
     settings = {"device": device, "train__precision": precision, "train__epochs": 30}
     run = train(colours, tmp_path / "run", **settings)
-    assert load_config(run / "config.yaml") == load_config(toy_config(**settings))
+    recorded, given = load_config(run / "config.yaml"), load_config(toy_config(**settings))
+    assert replace(recorded, model=given.model) == given
     assert [epoch["epoch"] for epoch in metrics(run)["epochs"]] == list(range(1, 31))
     held_out = json.loads((run / "split.json").read_text())["splits"]["val"]
     assert [Path(name).parent.name for name in held_out] == list(COLOURS)
@@ -73,6 +76,48 @@ def test_test_videos_never_choose_the_epoch(colours, tmp_path):
     perfect = {"top1": 1, "top5": 1, "mean_class_accuracy": 1}
     assert metrics(run)["test"] == {**perfect, "videos": 5, "skipped": 0}
     assert not (run / "split.json").exists()
+
+
+def test_classes_without_validation_videos_are_named(tmp_path, capsys):
+    data = write_colours(tmp_path / "data", per_class=4, classes=["blue"])
+    write_colours(data, per_class=1, classes=["red"])
+    (data / "red").rename(data / "r&d")
+    config = toy_config(model__backbone="resnet10t", train__epochs=1, train__lr=1e-3)
+    run = tsm.train(data, tmp_path / "run", config=config)
+    scores = [line for line in capsys.readouterr().err.splitlines() if "class accuracy" in line]
+    evaluate = ["evaluate", str(run), str(data), "--split", "val", "--device", "cpu"]
+    assert main(evaluate) == main([*evaluate, "--json"]) == 0
+    line, as_json = capsys.readouterr().out.splitlines()
+    assert [text.endswith("no video here: r&d") for text in (*scores, line)] == [True] * 3
+    assert json.loads(as_json)["absent_classes"] == metrics(run)["absent_classes"] == ["r&d"]
+    assert "no video here:</b> r&amp;d" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_one_class_alone_does_not_choose_the_epoch(colours, tmp_path):
+    def worsen(module, _, logits):
+        if not module.training:
+            return logits * 0 + torch.tensor([0, 0, 1.5 - module.norm.num_batches_tracked])
+
+    shutil.copytree(colours, tmp_path / "data/train")
+    shutil.copytree(colours / "red", tmp_path / "data/val/red")
+    model = ColourModel()
+    model.register_forward_hook(worsen)
+    results = metrics(train(tmp_path / "data", tmp_path / "run", model, train__epochs=2))
+    assert [epoch["val"]["top1"] for epoch in results["epochs"]] == [1, 0]
+    assert results["saved_epoch"] == 2
+
+
+@pytest.mark.parametrize("settings", [{"model.temporal_pool": True}, None])
+def test_a_batch_too_small_for_batch_norm_is_explained(colours, tmp_path, settings):
+    config = toy_config(model__backbone="resnet10t", train__batch_size=1) | (settings or {})
+    with pytest.raises(tsm.TSMError, match=r"BatchNorm needs more; raise train\.batch_size"):
+        tsm.train(colours, tmp_path, config=config, model=None if settings else ColourModel())
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_views_too_large_to_hold_are_refused_before_training(colours, tmp_path):
+    with pytest.raises(tsm.TSMError, match=r"eval\.clips x eval\.crops.*at most"):
+        train(colours, tmp_path, eval__clips=100, eval__crops=10, eval__size=4096)
 
 
 def test_a_leftover_clip_does_not_reach_batch_norm(colours, tmp_path):

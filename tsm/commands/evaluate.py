@@ -54,9 +54,11 @@ def run(arguments: Namespace) -> int:
     summary = f"predictions for {read} videos are in {out}"
     if predictions.is_labelled:
         results = scores = predictions.scores()
-        summary = describe_scores(scores)
+        summary = describe_scores(scores, absent := predictions.absent_classes)
+        if absent:
+            results = {**results, "absent_classes": absent}
         if out:
-            results = {**scores, "reversed_top1": predictions.backward_top1()}
+            results = {**results, "reversed_top1": predictions.backward_top1()}
     if rank() == 0:
         print(
             json.dumps({**results, "split": split}) if given.get("json") else f"{split}: {summary}"

@@ -15,7 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help=f"A YAML file or a built-in recipe ({', '.join(recipes())}). Flags win over it.",
     )
     parser.add_argument(
-        "--resume", action="store_true", help="Continue the run in --out, or start it."
+        "--resume",
+        action="store_true",
+        help="Continue the run in --out with its settings, or start it.",
     )
     add_settings(parser)
 

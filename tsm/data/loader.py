@@ -16,7 +16,7 @@ from torch.utils.data import (
 from tsm.data.batch import Batch, Clip, collate
 from tsm.data.dataset import VideoDataset
 from tsm.data.skipping import Failure, Skipped
-from tsm.data.workers import default_workers, start_steadfast_worker
+from tsm.data.workers import default_workers, start_steadfast
 from tsm.errors import TSMError, VideoError
 
 Draw = tuple[int, int]
@@ -49,7 +49,6 @@ class Loader:
             batch_sampler=draws,
             collate_fn=partial(_collate_readable, refill=refill),
             num_workers=workers,
-            worker_init_fn=start_steadfast_worker,
             # Training makes a single pass, but validation one in each epoch.
             persistent_workers=workers > 0 and not refill,
             pin_memory=device.type == "cuda",
@@ -58,7 +57,7 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Batch | None]:
-        for batch, failures in self._loader:
+        for batch, failures in start_steadfast(self._loader):
             if isinstance(batch, TSMError):
                 raise batch
             for failure in failures:

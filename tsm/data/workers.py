@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ BATCHES_A_WORKER = 3
 SHARED_MEMORY = Path("/dev/shm")
 ENLARGE = "enlarge it, in Docker with --shm-size 8g"
 MORE_ROOM = f"{ENLARGE}, or lower --data.workers (0 needs none)"
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -81,20 +83,40 @@ def start_worker(_: int) -> None:
     gc.freeze()
 
 
-def start_steadfast_worker(number: int) -> None:
-    """Ctrl-C and schedulers signal every process, but the parent must live to save its run."""
+def start_steadfast(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Terminals and schedulers signal every process, but workers must last until a run is saved.
+
+    They are born with the signals blocked, which covers their start and their libraries' threads.
+    """
+    loader.worker_init_fn = partial(_start_steadfast_worker, os.getpid())
+    if sys.platform != "linux" or not loader.num_workers:
+        return iter(loader)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        if multiprocessing.get_start_method() != "fork":
+            # A fork server is shared with the rest of the program, and its death ends its workers.
+            loader.multiprocessing_context = "spawn"
+            resource_tracker.ensure_running()  # now, as its start unblocks the signals
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start_steadfast_worker(parent: int, number: int) -> None:
     start_worker(number)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        parent = multiprocessing.parent_process()
 
         def obey_only_parent() -> None:
-            while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-                pass
+            while os.getppid() == parent:
+                if (sent := signal.sigtimedwait({signal.SIGTERM}, 1)) and sent.si_pid == parent:
+                    break
             os._exit(0)
 
         threading.Thread(target=obey_only_parent, daemon=True).start()
+    elif sys.platform != "win32":  # macOS does not tell who sent a signal
+        os.setpgrp()
 
 
 def map_unordered(

@@ -9,7 +9,7 @@ from torch import nn
 from tsm.config import Config, TrainConfig
 from tsm.data.batch import Batch, BatchTransform
 from tsm.data.dataset import VideoDataset
-from tsm.data.loader import Loader, training_loader
+from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
 from tsm.data.video import PREPARED_SUFFIX
 from tsm.data.workers import explaining_deaths
@@ -22,7 +22,7 @@ from tsm.training.record import Record
 from tsm.training.run_folder import CHECKPOINT_FILE
 from tsm.training.scoring import Scorer
 from tsm.training.step import TrainingStep
-from tsm.training.stopping import Stopped, deferred_signals
+from tsm.training.stopping import Stopped, deferred_signals, explaining_batch_norm
 from tsm.training.waiting import WaitMeter
 
 PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
@@ -30,9 +30,12 @@ FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller 
 # Checking that the loss is finite waits for the GPU, so not every step does.
 CHECK_STEPS = 100
 
+Step = tuple[list[Batch], bool]
+"""Its batches, and whether a checkpoint is due before it."""
+
 
 class Loop:
-    """Saves the epoch with the best mean class accuracy, or without validation the last one."""
+    """Saves the epoch with the best mean class accuracy, or the last if that cannot be told."""
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Loop:
     ) -> None:
         self._validation, self._transform = validation, transform
         self._skipped, self._record = skipped, record
+        self._absent_classes: list[str] = []
         self._settings = settings = fitted_settings(config.train, len(dataset), processes())
         own_clips = settings.batch_size * settings.accumulate
         self._steps = len(dataset) // (own_clips * processes())
@@ -71,21 +75,35 @@ class Loop:
         self._wait = WaitMeter(device, FEED_FASTER if is_prepared else PREPARE)
 
     def run(self) -> None:
-        with deferred_signals() as check_stop, explaining_deaths():
-            steps = _in_lockstep(self._loader, self._settings.accumulate, check_stop)
+        with deferred_signals() as check_stop, explaining_deaths(), explaining_batch_norm():
+            steps = self._in_lockstep(check_stop)
             try:
                 for epoch in self._epochs:
                     self._run_epoch(epoch, steps, check_stop)
                 everyone(check_stop)
             except Stopped as stop:
-                self._record.mean_loss(self._step)
                 self._record.save_checkpoint(self._step)
                 say(f"Saved a checkpoint. To go on, add: --resume --out {self._record.out}")
                 raise stop.as_exit() from None
 
-    def _run_epoch(
-        self, epoch: int, steps: Iterator[list[Batch]], check_stop: Callable[[], None]
-    ) -> None:
+    def _in_lockstep(self, check_stop: Callable[[], None]) -> Iterator[Step]:
+        """If one process could read no batch of a step, all leave the step out."""
+        source = iter(self._loader)
+        batches: list[Batch] = []
+
+        def fetch() -> tuple[bool, bool]:
+            check_stop()
+            batches[:] = filter(None, islice(source, self._settings.accumulate))
+            return bool(batches), self._checkpoint_is_due()
+
+        while True:
+            could_read, is_due = zip(*everyone(fetch), strict=True)
+            yield batches if all(could_read) else [], any(is_due)
+
+    def _checkpoint_is_due(self) -> bool:
+        return self._record.checkpoint_age >= self._settings.checkpoint_seconds
+
+    def _run_epoch(self, epoch: int, steps: Iterator[Step], check_stop: Callable[[], None]) -> None:
         record, settings, wait = self._record, self._settings, self._wait
         title = f"epoch {epoch}/{settings.epochs}"
         with ProgressBar(title, self._clips, record.clips) as bar:
@@ -99,14 +117,21 @@ class Loop:
         self._skipped.merge(everyone(lambda: self._skipped))
         record.metrics["skipped"] = len(self._skipped)
         results = {"loss": loss, "lr": self._step.lr, "clips_per_second": speed}
-        is_due = epoch == settings.epochs or record.checkpoint_age >= settings.checkpoint_seconds
-        record.end_epoch(self._step, {**results, "data_wait": wait.share, "val": val}, is_due)
+        is_due = epoch in (1, settings.epochs) or any(everyone(self._checkpoint_is_due))
+        # On the videos of one class, a model that never gives another answer would be the best.
+        can_tell = len(record.info.classes) - len(self._absent_classes) > 1
+        merit = val["mean_class_accuracy"] if val and can_tell else 0.0
+        record.end_epoch(
+            self._step, {**results, "data_wait": wait.share, "val": val}, merit, is_due
+        )
         line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {wait.share:.0%} waiting for data"
-        say(line if val is None else f"{line}; val {describe_scores(val)}")
+        say(line if val is None else f"{line}; val {describe_scores(val, self._absent_classes)}")
 
-    def _train_on(self, steps: Iterable[list[Batch]], bar: ProgressBar) -> None:
+    def _train_on(self, steps: Iterable[Step], bar: ProgressBar) -> None:
         record = self._record
-        for batches in steps:
+        for batches, is_due in steps:
+            if is_due and record.steps:
+                record.save_checkpoint(self._step)
             for part, batch in enumerate(batches, 1):
                 loss = self._step(*self._transform(batch), part, len(batches))
                 record.loss_sum += loss * len(batch)
@@ -125,6 +150,7 @@ class Loop:
         predictions = self._validation.predict(engine, strict=False, check_stop=check_stop)
         if overflowed := int(predictions.logits.isnan().any(1).sum()):
             say(f"The output for {overflowed} validation video(s) overflowed, and counts as wrong.")
+        self._absent_classes = predictions.absent_classes
         return predictions.scores()
 
 
@@ -137,19 +163,3 @@ def fitted_settings(settings: TrainConfig, videos: int, processes: int) -> Train
     clips = batch_size * accumulate * processes
     lr = settings.lr * (clips / (settings.reference_batch or clips))
     return replace(settings, batch_size=batch_size, accumulate=accumulate, lr=lr)
-
-
-def _in_lockstep(
-    loader: Loader, accumulate: int, check_stop: Callable[[], None]
-) -> Iterator[list[Batch]]:
-    """The batches of each step. If one process could read none, all leave the step out."""
-    source = iter(loader)
-    batches: list[Batch] = []
-
-    def fetch() -> bool:
-        check_stop()
-        batches[:] = filter(None, islice(source, accumulate))
-        return bool(batches)
-
-    while True:
-        yield batches if all(everyone(fetch)) else []

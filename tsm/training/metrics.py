@@ -1,9 +1,12 @@
 """Accuracy, from where the true class ranks among a model's outputs."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import torch
 from torch import Tensor
+
+from tsm.training.progress import some
 
 
 class Scores(TypedDict):
@@ -34,9 +37,10 @@ def summarize(ranks: Tensor, labels: Tensor, skipped: int = 0) -> Scores:
     )
 
 
-def describe_scores(scores: Scores) -> str:
+def describe_scores(scores: Scores, absent_classes: Sequence[str] = ()) -> str:
     skipped = f", without {scores['skipped']} that could not be read" if scores["skipped"] else ""
+    absent = f"; classes with no video here: {some(absent_classes)}" if absent_classes else ""
     return (
         "top-1 {top1:.1%}, top-5 {top5:.1%}, mean class accuracy {mean_class_accuracy:.1%} "
         "on {videos} videos"
-    ).format_map(scores) + skipped
+    ).format_map(scores) + f"{skipped}{absent}"

@@ -2,22 +2,42 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from torch import nn
 
 from tsm.checkpoints.model_file import load_model
 from tsm.checkpoints.transfer import inherited_arguments, transfer
-from tsm.config import Config, ConfigSource, ModelConfig, given_settings, load_config
+from tsm.config import (
+    FOR_ANY_MODULE,
+    OWN_MODULE,
+    Config,
+    ConfigSource,
+    ModelConfig,
+    given_settings,
+    load_config,
+)
 from tsm.errors import ArgumentError
 from tsm.models.network import TSM
 from tsm.models.temporal import NonLocal
 
 
-def resolve_config(source: ConfigSource) -> Config:
-    """In fine-tuning, the file's network takes the place of the model's defaults."""
-    given = given_settings(source)
+def resolve_config(
+    source: ConfigSource, model: nn.Module | None = None, resumed: Path | None = None
+) -> Config:
+    """The recipe of a `resumed` run, and a file to fine-tune, take the place of the defaults."""
+    given = given_settings(resumed if resumed and resumed.is_file() else None)
+    given |= given_settings(source)
     config = load_config(given)
+    if model is not None:
+        if config.model.start_from:
+            raise ArgumentError("give either model.start_from or a model; tsm.transfer makes one")
+        return load_config(given | settings_of(model))
+    if config.model.backbone.startswith(OWN_MODULE):
+        raise ArgumentError(
+            f"the settings are those of the {config.model.backbone}, which only Python can give: "
+            "tsm.train(..., model=module)"
+        )
     if (path := config.model.start_from) is None:
         return config
     network = inherited_arguments(cast(TSM, load_model(Path(path))[0]))
@@ -26,6 +46,16 @@ def resolve_config(source: ConfigSource) -> Config:
     if wanted.partition(".")[0] != found.partition(".")[0]:
         raise ArgumentError(f"model.backbone is {wanted}, but {path} holds a {found}")
     return load_config({"model": network}, given | {"model.pretrained": False})
+
+
+def settings_of(model: nn.Module) -> dict[str, Any]:
+    """By dotted name, the settings that a given module decides or has no use for."""
+    network = {k: v for k, v in asdict(ModelConfig()).items() if k not in FOR_ANY_MODULE}
+    if isinstance(model, TSM):
+        network |= inherited_arguments(model) | {"pretrained": False, "fused": model.fused}
+    if (kind := type(model)) is not TSM:
+        network["backbone"] = f"{OWN_MODULE}{kind.__module__}.{kind.__qualname__}"
+    return {f"model.{name}": value for name, value in network.items()}
 
 
 def build_network(config: ModelConfig, classes: list[str]) -> TSM:

@@ -62,6 +62,12 @@ class Predictions:
         side = len(self.classes)
         return (self.labels * side + self.guesses).bincount(minlength=side**2).view(side, side)
 
+    @property
+    def absent_classes(self) -> list[str]:
+        """Those without a scored video, of which the scores say nothing."""
+        present = {self.examples[row].label for row in self.rows}
+        return [name for name in self.classes if name not in present]
+
     def scores(self) -> Scores:
         ranks = true_class_ranks(self.logits, self.labels)
         return summarize(ranks, self.labels, len(self.examples) - len(self.rows))

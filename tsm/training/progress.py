@@ -1,7 +1,11 @@
 """Shows progress on stderr."""
 
+import errno
+import os
 import sys
+from collections.abc import Sequence
 from time import perf_counter
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -10,18 +14,43 @@ from torch import Tensor
 from tsm.training.distributed import rank
 
 REDRAW_SECONDS = 0.5
+NAMED = 10
+
+
+class _Stderr:
+    """Falls silent once its terminal or its pipe is gone, which must not cost a run its work."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 def say(message: str) -> None:
     if rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+        _Stderr().write(f"{message}\n")
+
+
+def some(names: Sequence[str]) -> str:
+    """As many of the names as suit a message."""
+    more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
+    return ", ".join(names[:NAMED]) + more
 
 
 class ProgressBar:
     """Counts clips on a terminal, and stays silent in a log."""
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
-        console = Console(stderr=True)
+        console = Console(file=cast(TextIO, _Stderr()))
         self._bar = Progress(
             TextColumn(title, markup=False),
             BarColumn(),

@@ -11,7 +11,7 @@ from torch import Tensor
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
 from tsm.errors import TSMError
 from tsm.files import write_file
-from tsm.training.checkpoint import read_checkpoint, require_same_origin, write_checkpoint
+from tsm.training.checkpoint import read_checkpoint, write_checkpoint
 from tsm.training.curves import Curves
 from tsm.training.distributed import everyone, first_only, rank
 from tsm.training.run_folder import CHECKPOINT_FILE, write_metrics
@@ -22,15 +22,22 @@ class Record:
     """Every process keeps one and calls the same methods; the first alone writes."""
 
     def __init__(
-        self, out: Path, info: ModelInfo, origin: dict[str, Any], device: torch.device
+        self,
+        out: Path,
+        info: ModelInfo,
+        origin: dict[str, Any],
+        videos: bytes,
+        device: torch.device,
     ) -> None:
         self.out, self.info, self._origin, self._device = out, info, origin, device
+        self._videos = _as_tensor(videos)
+        self._normalisation = [info.preprocessing.mean, info.preprocessing.std]
         self.metrics: dict[str, Any] = {"epochs": []}
         self.steps = self.clips = 0
         self.loss_sum = torch.zeros((), device=device)
         """Like the steps and the clips, of this process in the current epoch."""
         self._best_accuracy, self._best_file = 0.0, b""
-        self._saved_at = -math.inf
+        self._saved_at = monotonic()
         self._curves = Curves(out)
 
     @property
@@ -39,7 +46,7 @@ class Record:
 
     @property
     def checkpoint_age(self) -> float:
-        return first_only(lambda: monotonic() - self._saved_at)
+        return monotonic() - self._saved_at
 
     def mean_loss(self, step: TrainingStep) -> float:
         """Of the epoch so far. It raises unless the weights are fit to be saved."""
@@ -54,9 +61,10 @@ class Record:
             )
         return loss
 
-    def end_epoch(self, step: TrainingStep, results: dict[str, Any], checkpoint: bool) -> None:
+    def end_epoch(
+        self, step: TrainingStep, results: dict[str, Any], accuracy: float, checkpoint: bool
+    ) -> None:
         """The checkpoint goes first, and holds all that the other files are written from."""
-        accuracy = results["val"]["mean_class_accuracy"] if results["val"] else 0.0
         if is_best := accuracy >= self._best_accuracy:
             self._best_accuracy, self.metrics["saved_epoch"] = accuracy, self.epoch
             self._best_file = encode_model(step.result, self.info) if rank() == 0 else b""
@@ -69,8 +77,11 @@ class Record:
         first_only(lambda: self._publish(is_best))
 
     def save_checkpoint(self, step: TrainingStep) -> None:
+        self.mean_loss(step)
         state = {
             "origin": self._origin,
+            "videos": self._videos,
+            "normalisation": self._normalisation,
             "metrics": self.metrics,
             "steps": self.steps,
             "best_accuracy": self._best_accuracy,
@@ -84,7 +95,8 @@ class Record:
     def resume(self, step: TrainingStep) -> None:
         state = read_checkpoint(path := self.out / CHECKPOINT_FILE)
         try:
-            require_same_origin(self.out, state["origin"], self._origin)
+            if state.get("normalisation", self._normalisation) != self._normalisation:
+                raise ValueError("it was trained with another mean and std")
             step.load_state_dict(state["training"])
             self.metrics, self.steps = state["metrics"], state["steps"]
             self._best_accuracy = state["best_accuracy"]

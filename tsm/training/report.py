@@ -58,6 +58,7 @@ def _results(predictions: Predictions, frames: Callable[[int], Tensor]) -> dict[
     return {
         "classes": classes,
         "scores": predictions.scores(),
+        "absent_classes": predictions.absent_classes,
         "backward_top1": predictions.backward_top1(),
         "cells": cells,
         "confusions": sorted(confusions, key=lambda cell: -cell["count"])[:LISTED],

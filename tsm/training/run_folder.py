@@ -1,20 +1,22 @@
 """The folder that a training run writes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tsm.checkpoints.model_file import MODEL_FILE
-from tsm.config import Config, load_config
+from tsm.config import Config, load_config, read_recipe
 from tsm.data.catalog import Splits
 from tsm.errors import TSMError
 from tsm.files import OWN_FILES, locked, write_file
-from tsm.training.checkpoint import fixed_settings, require_same_origin
 from tsm.training.curves import CURVES_FILES
 from tsm.training.distributed import first_only
+from tsm.training.origin import fixed_settings, require_same_origin
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CONFIG_FILE = "config.yaml"
@@ -50,12 +52,17 @@ def new_folder(folder: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def open_run(folder: Path, config: Config, resume: bool) -> Iterator[None]:
+def open_run(
+    folder: Path, config: Config, resume: bool, ignored: Collection[str]
+) -> Iterator[None]:
     """Claims `folder`, and gives it up again if the run fails before it has anything to keep."""
 
     def claim() -> None:
         ending.enter_context(locked(folder))
-        (_reopen if resume else _start)(folder, config)
+        if resume:
+            _reopen(folder, config, ignored)
+        else:
+            _start(folder, config)
         ending.callback(_abandon, folder)
 
     with ExitStack() as ending:
@@ -73,7 +80,7 @@ def _start(folder: Path, config: Config) -> None:
     write_config(folder, config)
 
 
-def _reopen(folder: Path, config: Config) -> None:
+def _reopen(folder: Path, config: Config, ignored: Collection[str]) -> None:
     """A run that was killed before its first checkpoint starts afresh."""
     if (folder / CHECKPOINT_FILE).exists():
         return
@@ -83,7 +90,8 @@ def _reopen(folder: Path, config: Config) -> None:
             raise TSMError(
                 f"{folder} has other files but no checkpoint to resume; choose another --out"
             )
-        require_same_origin(folder, fixed_settings(load_config(recipe)), fixed_settings(config))
+        before = fixed_settings(load_config(recipe))
+        require_same_origin(folder, before, fixed_settings(config), ignored)
         _abandon(folder)
     _start(folder, config)
 
@@ -100,7 +108,9 @@ def _contents(folder: Path) -> set[Path]:
 
 def _is_resolved(recipe: Path) -> bool:
     """Whether a run wrote it. A user's own recipe must not be replaced."""
-    return recipe.is_file() and recipe.read_bytes() == load_config(recipe).to_yaml().encode()
+    stored = read_recipe(recipe) if recipe.is_file() else {}
+    is_whole = stored.keys() >= {"version", "model", "data", "train", "device"}
+    return is_whole and recipe.read_bytes() == yaml.safe_dump(stored, sort_keys=False).encode()
 
 
 def _preliminaries(folder: Path) -> list[Path]:

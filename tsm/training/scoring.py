@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
-from tsm.config import DataConfig, EvalConfig, flow_fields
+from tsm.config import MAX_CLIP_VALUES, DataConfig, EvalConfig, flow_fields, require_within
 from tsm.data.batch import BatchTransform, Clip
 from tsm.data.catalog import Catalog
 from tsm.data.dataset import VideoDataset
@@ -62,6 +62,8 @@ class Scorer:
         views = protocol.crops * (
             protocol.clips or (DENSE_CLIPS if steps.sampling == "dense" else 1)
         )
+        name = "the bytes of a video's views (eval.clips x eval.crops x a clip at eval.size)"
+        require_within(name, views * dataset._clip_bytes, most=4 * MAX_CLIP_VALUES)
         videos = max(batch_size // views, 1)
         self._own = [(index, 0) for index in range(rank(), len(dataset), processes())]
         draws = [self._own[at : at + videos] for at in range(0, len(self._own), videos)]

@@ -1,5 +1,6 @@
-"""Turns signals and lack of memory into orderly ends."""
+"""Turns signals, lack of memory and too small a batch into orderly ends."""
 
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from tsm.data.workers import STOP_SIGNALS
 from tsm.errors import TSMError
 
 
@@ -20,7 +22,7 @@ class Stopped(Exception):
 
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:
-    """Yields a check that raises `Stopped` after SIGTERM or Ctrl-C. A second Ctrl-C aborts."""
+    """Yields a check that raises `Stopped` after a signal to stop. A second Ctrl-C aborts."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -34,7 +36,9 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
 
     with ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in STOP_SIGNALS:
+                if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # nohup
                 handlers.callback(signal.signal, number, signal.signal(number, note))
         yield check
 
@@ -47,3 +51,17 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
             raise
         raise TSMError(f"the device ran out of memory; {remedy}") from None
+
+
+@contextmanager
+def explaining_batch_norm() -> Iterator[None]:
+    """Pooling in time and space can leave one value of a lone clip. Both kinds of layer say so."""
+    try:
+        yield
+    except ValueError as error:
+        if not re.search("more than (1|one) value", str(error)):
+            raise
+        raise TSMError(
+            "a batch shrinks to one value a channel inside the model, and BatchNorm needs more; "
+            "raise train.batch_size, model.num_segments or data.size"
+        ) from None

@@ -1,5 +1,7 @@
 """Takes labelled videos to a run folder."""
 
+import zlib
+from collections.abc import Collection
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -21,12 +23,19 @@ from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine, infer
 from tsm.models.network import FLOW_MEAN, FLOW_STD, TSM
 from tsm.training import run_folder
-from tsm.training.checkpoint import describe_origin
+from tsm.training.checkpoint import read_checkpoint
 from tsm.training.distributed import everyone, first_only, join, processes, rank
 from tsm.training.loop import Loop
 from tsm.training.metrics import describe_scores
-from tsm.training.network import build_network, resolve_config, start_training
-from tsm.training.progress import say
+from tsm.training.network import build_network, resolve_config, settings_of, start_training
+from tsm.training.origin import (
+    describe_origin,
+    pack_videos,
+    require_same_origin,
+    require_same_videos,
+    unpack_videos,
+)
+from tsm.training.progress import say, some
 from tsm.training.record import Record
 from tsm.training.report import REPORT_FILE, write_report
 from tsm.training.scoring import Scorer
@@ -53,21 +62,27 @@ def train(
         model: A module of your own from clips [B, T, 3, H, W] to logits [B, classes], the classes
             being in the data's order. It ends up with the weights that were saved.
         resume: Continue the run in `out` from its checkpoint, or start it if there is none.
+            Settings that `config` leaves out are the run's own.
     """
-    config, data = resolve_config(config), Path(data)
     if resume and out is None:
         raise ArgumentError("--resume needs --out, the folder of the run to continue")
-    if model is not None and config.model.start_from:
-        raise ArgumentError("give either model.start_from or a model; tsm.transfer makes one")
+    resumed = Path(out, run_folder.CONFIG_FILE) if resume and out is not None else None
+    config, data = resolve_config(config, model, resumed), Path(data)
+    # A given module need only fit the checkpoint's weights.
+    ignored = {} if model is None else settings_of(model)
     device = join(config.device)
     name = data.stem if data.is_file() else data.resolve().name
-    folder = first_only(lambda: run_folder.unused_folder(name)) if out is None else Path(out)
-    with run_folder.open_run(folder, config, resume), explaining_memory(LESS_MEMORY):
-        catalog, skipped = skip_missing(choose_splits(data, config, folder), config)
+    # The processes meet here, so all have read the recipe before the first writes it again.
+    folder = first_only(lambda: run_folder.unused_folder(name) if out is None else Path(out))
+    with run_folder.open_run(folder, config, resume, ignored), explaining_memory(LESS_MEMORY):
+        if has_checkpoint := (folder / run_folder.CHECKPOINT_FILE).exists():
+            catalog, skipped = _resumed_splits(data, config, folder, ignored)
+        else:
+            catalog, skipped = skip_missing(choose_splits(data, config, folder), config)
         torch.manual_seed(config.train.seed)
         if model is None:
             network = config.model
-            if (folder / run_folder.CHECKPOINT_FILE).exists():  # which has all the weights
+            if has_checkpoint:  # which has all the weights
                 network = replace(network, pretrained=False)
             model = build_network(network, catalog.classes)
         if rank():  # for its own dropout and mixing
@@ -88,8 +103,7 @@ def _fit(
 ) -> None:
     steps = _preprocessing(model, config)
     _check_output(model, steps, len(catalog.classes), device)
-    inputs = replace(config.model, num_segments=steps.num_segments, in_channels=len(steps.mean))
-    dataset = recipe_dataset(catalog, "train", replace(config, model=inputs), augment=True)
+    dataset = recipe_dataset(catalog, "train", config, augment=True)
     info = ModelInfo(
         # A subclass may compute something else, so it cannot be rebuilt from the file either.
         architecture=model.architecture if type(model) is TSM else None,
@@ -112,10 +126,11 @@ def _fit(
 
     _announce(model, catalog, config, device)
     origin = describe_origin(config, catalog, processes())
-    record = Record(out, info, origin, device)
-    Loop(model, dataset, validation, transform, skipped, config, record).run()
+    record = Record(out, info, origin, pack_videos(catalog), device)
+    loop = Loop(model, dataset, validation, transform, skipped, config, record)
     first_only(lambda: run_folder.write_config(out, config))  # resuming may have changed some
-    del validation  # and its workers
+    loop.run()
+    del loop, validation  # and their workers
     load_model(out, model)
     say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
     _conclude(Engine(model, config.train.precision), final, split, skipped, record)
@@ -133,7 +148,8 @@ def _conclude(
         skipped.merge(everyone(lambda: skipped))
         metrics |= {split: predictions.scores(), "reversed_top1": predictions.backward_top1()}
         metrics["skipped"] = len(skipped)
-        say(f"{split} {describe_scores(metrics[split])}")
+        metrics["absent_classes"] = predictions.absent_classes
+        say(f"{split} {describe_scores(metrics[split], predictions.absent_classes)}")
         title = f"{out.name}: epoch {metrics['saved_epoch']} on the {split} videos"
         first_only(lambda: run_folder.write_metrics(out, metrics))
         first_only(lambda: write_tables(out, predictions))
@@ -163,6 +179,32 @@ def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
     return replace(catalog, splits=splits)
 
 
+def _resumed_splits(
+    data: Path, config: Config, out: Path, ignored: Collection[str]
+) -> tuple[Catalog, Skipped]:
+    """Videos that are gone keep their places, so that the order of the others stays."""
+    state = read_checkpoint(path := out / run_folder.CHECKPOINT_FILE)
+    try:
+        origin = dict(state["origin"])
+        packed = state["videos"].numpy().tobytes() if "videos" in state else b""
+        listed = read_catalog(data, config.data)
+        kept = unpack_videos(packed, listed) if packed else None
+    except (AttributeError, KeyError, zlib.error) as error:
+        raise TSMError(f"{path} is damaged: {error!r}") from None
+    if kept is None:  # an older checkpoint has only hashes
+        if gone := sorted(set().union(*run_folder.read_split(out).values()) - {*listed.names()}):
+            raise TSMError(
+                f"cannot resume {out}: the data no longer has {some(gone)}. "
+                "Put them back, or empty files of their names, which are skipped."
+            )
+        kept, skipped = skip_missing(choose_splits(data, config, out), config)
+    require_same_origin(out, origin, describe_origin(config, kept, processes()), ignored)
+    if packed:
+        splits = {"never there": require_same_videos(out, kept, listed), **kept.splits}
+        _, skipped = skip_missing(replace(kept, splits=splits), config)
+    return kept, skipped
+
+
 def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
     """A split that is scored keeps its missing videos, so that its scores count them."""
     share = config.data.max_unreadable
@@ -180,14 +222,13 @@ def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
 
 
 def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:
-    segments, channels = config.model.num_segments, config.model.in_channels
     mean, std = list(IMAGENET_MEAN), list(IMAGENET_STD)
     if isinstance(model, TSM):
-        segments, mean, std = model.num_segments, list(model.mean), list(model.std)
-    elif channels != 3:
+        mean, std = list(model.mean), list(model.std)
+    elif (channels := config.model.in_channels) != 3:
         mean, std = [FLOW_MEAN] * channels, [FLOW_STD] * channels
     return Preprocessing(
-        num_segments=segments,
+        num_segments=config.model.num_segments,
         size=config.data.size,
         crop_scale=fmean(config.data.crop_scale),
         mean=mean,
@@ -223,3 +264,5 @@ def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.
         say(f"The run ends before the rate drops after epochs {late}; see --train.lr_drops.")
     if "val" not in splits:
         say("There are no validation videos, so the last epoch will be the model.")
+    elif len({example.label for example in splits["val"]}) == 1:
+        say("The validation videos are all of one class, so the last epoch will be the model.")
