@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -16,7 +17,8 @@ from typing import NoReturn
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace, set_parsing_settings
 
 from tsm import commands
-from tsm.errors import TSMError
+from tsm.config import check_nesting
+from tsm.errors import TSMError, masked
 
 COMMANDS = {
     module.name.removesuffix("_"): import_module(f"tsm.commands.{module.name}")
@@ -38,7 +40,7 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage, which would bury the message under every setting."""
-        self.exit(2, f"error: {message}\nRun `{self.prog} --help` for the options.\n")
+        self.exit(2, f"error: {masked(message)}\nRun `{self.prog} --help` for the options.\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -82,5 +84,10 @@ def _parse(argv: Sequence[str]) -> tuple[ModuleType, Namespace]:
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = Parser(f"tsm {name}", COMMANDS[name].__doc__)
     COMMANDS[name].add_arguments(parser)
+    try:
+        for argument in argv:
+            check_nesting(re.sub(r"^--[\w.+]+=", "", argument), f"the argument {argument:.40}")
+    except TSMError as error:
+        parser.error(str(error))
     # Without defaults, so that the flags that were really given can be laid over a recipe.
     return COMMANDS[name], parser.parse_args(argv[1:], defaults=False)
