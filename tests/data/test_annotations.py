@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from tests.data.numbered_videos import write_video
 from tsm import TSMError
 from tsm.config import DataConfig
 from tsm.data.catalog import Example
@@ -40,6 +41,11 @@ def read(tmp_path):
         CLEAN.replace("\n", ",,\n"),
         "Gestures, by path\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n"),
         CLEAN.replace("path,label,start,end", '"File Name",CLASS,Start (s),end_time'),
+        CLEAN.replace("start,end", "Onset (s),Offset (s)"),
+        CLEAN.replace("start,end", "t_start,t_end"),
+        CLEAN.replace("start,end", "start_timestamp,stop_timestamp"),
+        CLEAN.replace("start,end", "Clip start (mm:ss),Clip finish (mm:ss)"),
+        CLEAN.replace("start,end", "start_time,end_time,offset"),
         CLEAN.replace("clips/", ".\\Clips\\"),
         CLEAN.replace("\u00e9.MOV", "e\u0301.mov").replace(".mp4", ""),
         CLEAN.replace("1.5,62", "0:01.5,00:01:02"),
@@ -73,9 +79,16 @@ def test_tables_as_people_save_them(read, text):
         (CLEAN.replace("62", "nan"), "line 2: the time 'nan'"),
         (CLEAN.replace("start,end", "start_frame,end_frame"), "line 1: .*startframe"),
         (CLEAN.replace("end", "duration"), "line 1: to cut clips"),
+        (CLEAN.replace("start,end", "onset,duration"), "line 1: to cut clips"),
+        (
+            CLEAN.replace("start,end", "onset_ms,offset_ms"),
+            "line 1: .*seconds; else remove onsetms",
+        ),
+        (CLEAN.replace("wave", "wa\x9bve"), "line 2: .*control character"),
         (CLEAN.replace("path", "file,video"), "line 1: .*'file' and 'video' mean the same"),
         (CLEAN.replace("label", "gesture"), "line 1: .*header with path and label"),
         ("path,label,split\na.mp4,x,dev", "line 2: the split must be"),
+        ("path,label\na,1\nTotal,1", "line 3: .*remove the row of totals"),
         ("path,label\n,x", "line 2: the path is missing"),
         ("path,label\n", "lists no videos"),
         ("frames/b 12 163 3", "line 1: several labels and frame offsets"),
@@ -99,12 +112,86 @@ def test_a_split_column_and_a_test_split_without_labels(read):
 
 
 def test_whole_numbers_with_a_point_are_the_same_classes(read):
-    assert read("path,label\na,10.0\nb,2.0\nc,2").classes == ["2", "10"]
+    assert read("path,label\na,10.0\nb,2.0\nc,2\nd,1.000e+01").classes == ["2", "10"]
+
+
+@pytest.mark.parametrize("time", ["1,200.5", "1.200,5", "1\xa0200,5", "1'200.5"])
+def test_grouped_digits_are_read_where_decimals_tell_the_marks_apart(read, time):
+    assert read(f"path;label;start;end\na;x;0;{time}").splits["all"][0].end == 1200.5
 
 
 def test_times_under_unknown_names_are_noticed(read, caplog):
     read("path,label,in,out\na.mp4,wave,1,2\nb.mp4,clap,1,2\na.mp4,clap,3,4")
     assert "line 4: a.mp4 had another label before" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "named"),
+    [
+        ("in,out", "1,2", "in, out"),
+        ("t0,t1", "1,2", "t0, t1"),
+        ("camera,Time (s)", "1,2", "times"),
+        ("offset,duration", "1,2", "offset, duration"),
+        ("von,bis", "0:01,0:02", "von, bis"),
+    ],
+)
+def test_an_unused_column_that_looks_like_a_time_is_named(read, caplog, header, cells, named):
+    read(f"path,label,{header}\na.mp4,wave,{cells}")
+    assert f"ignoring the column(s) {named}, so each row is a whole video" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (
+            "path,label,start,end\na,x,1,2\na,y,1.0,0:02",
+            "line 3: a from 1 to 2 s had another label",
+        ),
+        ("a.mp4 0\nb.mp4 1\na.mp4 1", "line 3: a.mp4 had another label before, '0' and not '1'"),
+        ("path,label\na,walk;talk", "several in one, as 'walk;talk'"),
+        ("path,label\na,walk | talk", "several in one, as 'walk | talk'"),
+        ('path,label\na,"walk,talk"', "several in one, as 'walk,talk'"),
+        ('path,label\na,"walk, talk"\nb,talk', "several in one, as 'walk, talk'"),
+        ("path,label\na,walk+talk\nb,walk", "several in one, as 'walk+talk'"),
+        ("path;label\na;['walk', 'talk']", "several in one"),
+        ("path,label\na,1 3", "several in one, as '1 3'"),
+    ],
+)
+def test_several_labels_for_one_clip_are_named(read, caplog, text, warning):
+    read(text)
+    assert warning in caplog.text
+
+
+def test_an_ordinary_table_draws_no_warning(read, caplog):
+    read('path,label,start,end\na,"wave, then bow",1,2\na,on/off,2,3\na,on/off,2,3')
+    read("path,label,person,validation set\na,wave,Ann,no")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("test.csv", "path,camera\nclips/a 1.mp4,1"),
+        ("new.csv", "path\nclips/a 1.mp4"),
+        ("new.csv", "path,label,camera\nclips/a 1.mp4,,1"),
+    ],
+)
+def test_a_table_without_labels_is_a_test_split_wherever_it_is_given(read, tmp_path, name, text):
+    from_folder = read({"test.csv": text})
+    (tmp_path / name).write_text(text)
+    assert read_catalog(tmp_path / name) == from_folder
+    assert from_folder.splits == {"test": [Example(VIDEOS[0], None)]}
+
+
+def test_a_video_file_may_have_its_count_of_frames(read, tmp_path):
+    assert read("a.avi 121 0\nb.avi 40 1").splits == {
+        "all": [Example("a.avi", "0"), Example("b.avi", "1")]
+    }
+    # These counts could be labels, so the video decides.
+    write_video(tmp_path / "real.mp4", range(12))
+    assert read("gone.mp4 20 0\nreal.mp4 12 30").splits["all"][1] == Example("real.mp4", "30")
+    with pytest.raises(TSMError, match="line 1: several labels"):
+        read("real.mp4 20 30")
 
 
 @pytest.mark.parametrize(
@@ -193,6 +280,23 @@ OFFICIAL = {
         "something-something-v1-train.csv": '"7","Clap",\n;\n',
         "something-something-v1-test.csv": "8;Zoom\n",
     },
+    "jester": {
+        "labels.csv": "Zoom\nClap\n",
+        "train.csv": "7;Clap\n",
+        "test.csv": "8\n",
+        "test-answers.csv": "8;Zoom\n",
+    },
+    "jester with its prefix": {
+        "jester-v1-labels.csv": "Zoom\nClap\n",
+        "jester-v1-train.csv": "7;Clap\n",
+        "jester-v1-test.csv": "8\n",
+        "jester-v1-test-answers.csv": "8;Zoom\n",
+    },
+    "jester with answers alone": {
+        "labels.csv": "Zoom\nClap\n",
+        "train.csv": "7;Clap\n",
+        "test-answers.csv": "8;Zoom\n",
+    },
     "something v2": {
         "labels.json": '{"Clap": "1", "Zoom": "0"}',
         "train.json": '[{"id": "7", "label": "a caption", "template": "[Clap]"}]',
@@ -213,6 +317,10 @@ def test_official_files_find_their_videos_at_any_depth_and_in_any_form(read, tmp
         "train": [Example("frames/7", "Clap")],
         "test": [Example(f"clips/{test_video}", "Zoom")],
     }
+
+
+def test_a_table_of_ones_own_is_not_taken_for_jester(read):
+    assert read({"train.csv": CLEAN, "labels.csv": "clap\nwave"}).splits == {"train": EXAMPLES}
 
 
 def test_a_video_is_never_taken_from_another_class(read, tmp_path, caplog):

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 from tests.data.numbered_videos import MANIFEST
@@ -81,3 +84,32 @@ def test_every_format_that_is_read_is_found(find):
 def test_a_table_that_is_passed_over_is_named(find, caplog):
     assert list(find("day1/1.mp4", "day2/2.mp4", "labels.csv")) == ["all"]
     assert "labels.csv: give it as DATA" in caplog.text
+
+
+def test_a_file_that_is_passed_over_is_named_among_many_of_another_kind(find, caplog):
+    find("a/1.mp4", "b/1.mp4", "b/2.cam", "a/Thumbs.db", *(f"a/{n}.txt" for n in range(20)))
+    assert "Ignoring 21 file(s)" in caplog.text and "b/2.cam" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_name_that_is_not_text_is_escaped(find, caplog):
+    splits = find(os.fsdecode(b"caf\xe9/1.mp4"), "bell\a/1.mp4")
+    assert [label for _, label in splits["all"]] == [r"bell\x07", r"caf\udce9"]
+    assert caplog.text.count("is not plain UTF-8") == 2
+
+
+@pytest.mark.parametrize(
+    "links", [{"a/x": "x"}, {"a/x": "."}, {"a/x": ".."}, {"a/x": "../b", "b/y": "../a"}]
+)
+def test_a_loop_of_links_is_named(find, tmp_path, links):
+    find("a/1.mp4", "b/1.mp4")
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    with pytest.raises(TSMError, match=r"a/x.*symbolic link"):
+        find()
+
+
+def test_other_links_are_followed(find, tmp_path):
+    find("a/1.mp4", ".store/2.mp4")
+    (tmp_path / "b").symlink_to(".store")
+    assert find() == {"all": [("a/1.mp4", "a"), ("b/2.mp4", "b")]}

@@ -16,6 +16,8 @@ NAMES = ["wave, then bow", "3 point shot", "café"]
         ("a.csv", '2,café\n0,"wave, then bow"\n1,3 point shot\n'),
         ("a.csv", '"2","café"\n"0","wave, then bow"\n"1","3 point shot"\n'),
         ("a.csv", "2.0;café\n0.0;wave, then bow\n1.0;3 point shot\n"),
+        ("a.csv", "2E+00;café\n0E+00;wave, then bow\n1.00E+00;3 point shot\n"),
+        ("a.json", '{"café": 2.0, "wave, then bow": 0.0, "3 point shot": 1.0}'),
         ("a.json", '["wave, then bow", "3 point shot", "cafe\u0301"]'),
         ("a.JSON", '{"café": "2", "wave, then bow": 0, "3 point shot": "1"}'),
     ],
@@ -36,6 +38,9 @@ def test_each_spelling_gives_the_same_names(tmp_path, name, text):
         ("a.json", b'{"a": 0, "a": 1}', "twice"),
         ("a.json", b'{"a": "b"}', "map each name to its number"),
         ("a.json", b"a", "line 1"),
+        ("a.txt", b"a\nb\x07", "line 2: .*control character"),
+        ("a.json", rb'["caf\udce9"]', "control character"),
+        pytest.param("a.json", b"[" * 100_000, "not JSON", id="nested"),
     ],
 )
 def test_an_ambiguous_list_is_refused(tmp_path, name, content, message):

@@ -83,3 +83,8 @@ def test_a_broken_video_is_named_without_a_traceback(tmp_path, workers):
     with pytest.raises(TSMError, match=r"broken\.mp4") as caught:
         epochs(VideoDataset(tmp_path, size=16), num_workers=workers)
     assert "Traceback" not in str(caught.value)
+
+
+def test_a_list_of_paths_is_told_how_to_choose_videos(data):
+    with pytest.raises(TSMError, match=r"not a list; .* CSV file"):
+        VideoDataset(list(data.rglob("*.mp4")))

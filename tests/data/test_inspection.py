@@ -56,6 +56,7 @@ def test_the_report(inspect):
         "missing_videos": ["absent.mp4"],
         "unreadable": ["broken.mp4"],
         "errors": [f"{Path.cwd() / 'broken.mp4'}: not a video, or cut short"],
+        "clamped": {},
         "hdr": ["hdr.mp4"],
         "leaks": [
             {"train": ["red/s0.mp4"], "val": ["copy.mp4"]},
@@ -80,10 +81,11 @@ def test_the_contact_sheet_shows_the_training_clips(inspect, tmp_path):
 
 
 def test_a_clip_past_the_end_does_not_hide_its_recording(inspect, tmp_path):
-    rows = "blue/s0.mp4,a,train,0,1\nblue/s0.mp4,a,val,0,2\nblue/s0.mp4,a,val,7,8"
+    rows = "blue/s0.mp4,a,train,0,1\nblue/s0.mp4,a,val,0,5\nblue/s0.mp4,a,val,7,8"
     (tmp_path / "a.csv").write_text(f"path,label,split,start,end\n{rows}")
     report = json.loads(inspect(str(tmp_path / "a.csv"), "--data.root=.", "--json"))
     assert report["errors"][0].endswith("the video ends at 2 s (1 of its 3 clips fail)")
+    assert report["clamped"] == {"blue/s0.mp4": 1}
     assert report["seconds"] == {"min": 1, "median": 1.5, "max": 2}
     assert report["leaks"] == [{"train": ["blue/s0.mp4"], "val": ["blue/s0.mp4"]}]
 

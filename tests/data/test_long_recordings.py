@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from tests.data.numbered_videos import FIXTURES, assert_shows, picture, write_video
 from tsm.cli import main
 from tsm.data import VideoDataset, index_cache, open_video
+from tsm.data.dataset import typical_duration
 from tsm.errors import VideoError
 
 
@@ -31,8 +32,16 @@ def test_a_clip_shows_the_frames_between_its_times(table, tmp_path, prepared):
     dataset = clips_of(tmp_path if prepared else table)
     for index, numbers in enumerate([[11, 13], [62, 87], [25, 25], [98, 99]]):
         assert_shows(dataset[index].frames, numbers)
-    with pytest.raises(VideoError, match="starts at 4 s, but the video ends at 4 s"):
+    with pytest.raises(VideoError, match=r"milliseconds.*starts at 4 s, but the video ends at 4 s"):
         dataset[4]
+
+
+def test_clips_that_end_past_the_video_are_clamped_and_counted(table, tmp_path, caplog):
+    rows = "".join(f"long.mp4,a,{row}\n" for row in ["0,4.01", "1,50", "1,100"])
+    (tmp_path / "a.csv").write_text(f"path,label,start,end\n{rows}")
+    dataset = VideoDataset(tmp_path / "a.csv", root=table.parent)
+    assert "2 of 3 clips checked end past their video, as in long.mp4 at 50 s of 4 s" in caplog.text
+    assert typical_duration(dataset) == 3
 
 
 def test_times_follow_a_variable_rate():

@@ -58,9 +58,11 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         " = ".join(f"{path} ({split})" for split, paths in leak.items() for path in paths[:2])
         for leak in report["leaks"]
     ]
+    clamped = [f"{path}: {count} clip(s)" for path, count in report["clamped"].items()]
     for title, lines, remark in [
         ("missing", report["missing_videos"], "--data.root says where listed videos lie"),
         ("unreadable", report["errors"], "training skips these"),
+        ("videos that end before a clip does", clamped, "such a clip stops with its video"),
         ("HDR", report["hdr"], "these look washed out; export them as SDR"),
         ("on both sides of a split", leaks, "these flatter the scores"),
     ]:

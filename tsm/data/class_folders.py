@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tsm.data.annotations.text import clean_label
+from tsm.data.annotations.text import clean_label, escaped
 from tsm.data.catalog import (
     SPLIT_NAMES,
     UNSPLIT,
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 LAYOUT = "expected CLASS/VIDEO, or the same under train/, val/ and test/"
 VIDEO_ENDINGS = tuple(VIDEO_SUFFIXES)
+LITTER = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
+NAMED_FILES = 10
 
 Entry = os.DirEntry[str]
 
@@ -49,11 +51,17 @@ def read_class_folders(root: Path) -> Catalog:
 
 
 def visible_entries(folder: Path | Entry) -> list[Entry]:
+    """It refuses a link that would take a walk through the folders round in a circle."""
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+            visible = [entry for entry in entries if not entry.name.startswith(LITTER)]
+        links = [Path(entry) for entry in visible if entry.is_symlink() and entry.is_dir()]
     except OSError as error:
-        raise TSMError(f"cannot list {os.fspath(folder)}: {error.strerror}") from None
+        raise TSMError(f"cannot list {error.filename}: {error.strerror}") from None
+    if links:
+        above = {path.resolve() for path in Path(os.path.normpath(links[0].absolute())).parents}
+        if loop := next((link for link in links if link.resolve() in above), None):
+            raise TSMError(f"{loop} is a symbolic link that leads in a loop; remove it")
     return sorted(visible, key=lambda entry: entry.name)
 
 
@@ -77,25 +85,39 @@ def _is_split_folder(entry: Entry) -> bool:
 def _examples(root: Path, prefix: str) -> list[Example]:
     examples, entries = [], visible_entries(root / prefix)
     _warn_of_strays(root / prefix, [entry for entry in entries if not entry.is_dir()])
+    others: list[str] = []
     for folder in filter(os.DirEntry.is_dir, entries):
-        label = clean_label(folder.name)
-        names = _videos(visible_entries(folder), f"{prefix}{folder.name}/")
+        if (label := escaped(clean_label(folder.name))) != clean_label(folder.name):
+            log.warning("The name of %r is not plain UTF-8; its class is %s.", folder.path, label)
+        names = _videos(visible_entries(folder), f"{prefix}{folder.name}/", others)
         if not (found := [Example(name, label) for name in names]):
             log.warning("Ignoring %s: it holds no videos.", folder.path)
         examples += found
+    if others:
+        # One of each extension comes first, or a thousand thumbnails would hide a video.
+        kinds = {name.rpartition(".")[2].lower(): name for name in reversed(others)}
+        named = list(dict.fromkeys([*reversed(kinds.values()), *others]))[:NAMED_FILES]
+        log.warning(
+            "Ignoring %d file(s) in %s without a video's extension, such as %s. "
+            "A table can list a video of any name.",
+            *(len(others), root, ", ".join(named)),
+        )
     return examples
 
 
-def _videos(entries: list[Entry], prefix: str) -> Iterator[str]:
+def _videos(entries: list[Entry], prefix: str, others: list[str]) -> Iterator[str]:
+    """The files that it passes over go into `others`."""
     for entry in entries:
         if holds_frames(entry) if entry.is_dir() else has_video_suffix(entry.name):
             yield prefix + entry.name
         elif entry.is_dir():
-            yield from _videos(visible_entries(entry), f"{prefix}{entry.name}/")
+            yield from _videos(visible_entries(entry), f"{prefix}{entry.name}/", others)
+        else:
+            others.append(prefix + entry.name)
 
 
 def _warn_of_strays(folder: Path, entries: list[Entry]) -> None:
-    if strays := list(_videos(entries, "")):
+    if strays := list(_videos(entries, "", [])):
         log.warning(
             "Ignoring %d video(s), such as %s: %s.", len(strays), folder / strays[0], LAYOUT
         )

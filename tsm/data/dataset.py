@@ -1,6 +1,5 @@
 """Labelled videos as a PyTorch dataset."""
 
-import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +15,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from tsm.config import Config, DataConfig, Decoder, ModelConfig, Sampling, flow_fields, require
+from tsm.config import (
+    Config,
+    DataConfig,
+    Decoder,
+    ModelConfig,
+    Sampling,
+    flow_fields,
+    require,
+    require_choice,
+)
 from tsm.data.augmentation import centre_view, multi_scale_view, random_jitter, random_view
 from tsm.data.batch import Clip
 from tsm.data.catalog import Catalog
@@ -68,7 +76,8 @@ class VideoDataset(Dataset[Clip | TSMError]):
     ) -> None:
         require(num_segments >= 1, "num_segments", num_segments, "at least 1")
         require(seed >= 0, "seed", seed, "at least 0")
-        require(sampling in ("uniform", "dense"), "sampling", sampling, "uniform or dense")
+        require_choice("augment", augment, bool)
+        require(not isinstance(classes, str), "classes", classes, "a list of names")
         self._fields = flow_fields(in_channels)
         if self._fields and (jitter or rand_augment):
             raise ArgumentError("data.jitter and data.rand_augment would ruin optical flow")
@@ -80,6 +89,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
             sampling=sampling,
             multi_scale=multi_scale,
             mirror=mirror,
+            swap_directions=swap_directions,
             rand_augment=rand_augment,
             jitter=jitter,
             decoder=decoder,
@@ -190,7 +200,7 @@ def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:
     for index in range(0, len(dataset), -(-len(dataset) // probes)):
         start, end = dataset._spans[index].tolist()
         with suppress(VideoError):
-            if (end := end if end < math.inf else dataset._open(index).duration or 0) > start:
+            if (end := min(end, dataset._open(index).duration or 0)) > start:
                 durations.append((end - start) * _share_of_clip(dataset, index))
     return median(durations) if durations else None
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tsm.config import DataConfig
 from tsm.data.catalog import UNSPLIT, Catalog, Example
+from tsm.data.overruns import overruns
 from tsm.data.readers import open_video
 from tsm.data.video import Video
 from tsm.data.workers import map_unordered
@@ -24,6 +25,7 @@ class Probe(NamedTuple):
     size: str = ""
     is_hdr: bool = False
     digest: bytes = b""
+    clamped: int = 0
 
 
 class Inspection:
@@ -62,6 +64,7 @@ class Inspection:
             "missing_videos": [str(catalog.path_of(name)) for name in sorted(self._missing)],
             "unreadable": [path for path, probe in probes.items() if probe.error],
             "errors": [probe.error for probe in probes.values() if probe.error],
+            "clamped": {path: probe.clamped for path, probe in probes.items() if probe.clamped},
             "hdr": [path for path, probe in probes.items() if probe.is_hdr],
             "leaks": list(self._leaks()),
         }
@@ -75,7 +78,8 @@ class Inspection:
                 digest = video.digest()
         except (OSError, VideoError) as error:
             return Probe(str(error))
-        return Probe(*_measure(video, examples), f"{width}x{height}", video.is_hdr, digest)
+        size, clamped = f"{width}x{height}", len(overruns(video, examples))
+        return Probe(*_measure(video, examples), size, video.is_hdr, digest, clamped)
 
     def _leaks(self) -> Iterator[dict[str, list[str]]]:
         """The paths, by split, of each content of which some stretch is in more than one split."""

@@ -1,22 +1,34 @@
 """Tells which form a `DATA` has, and reads it."""
 
 import logging
+import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
 from tsm.config import DataConfig
 from tsm.data.annotations import official
 from tsm.data.annotations.class_list import classes_beside
-from tsm.data.annotations.clip_table import find_clip_table, read_clips
+from tsm.data.annotations.clip_table import CUTTING, find_clip_table, read_clips
 from tsm.data.annotations.list_file import read_list
 from tsm.data.annotations.locator import Locator
-from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Splits, labels_to_learn, ordered
-from tsm.data.class_folders import read_class_folders, visible_entries
+from tsm.data.catalog import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    Catalog,
+    Example,
+    Splits,
+    labels_to_learn,
+    list_folder,
+    ordered,
+)
+from tsm.data.class_folders import read_class_folders
 from tsm.data.manifest import MANIFEST, read_manifest
+from tsm.data.overruns import warn_of_overruns
 from tsm.data.video import has_video_suffix
-from tsm.errors import TSMError
+from tsm.errors import ArgumentTypeError, TSMError
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +39,18 @@ SPLIT_FILE = re.compile(
     re.IGNORECASE,
 )
 FOLD = re.compile(r"(?:split_?|list0)(\d+)")
+# As in walk;talk, walk,talk, ['walk', 'talk'] and 1 3.
+LIST_OF_LABELS = re.compile(r".*([;|]|[^\d ],\S).*|\[.*,.*\]|\d+([ ,]+\d+)+")
+JOINT = re.compile(r" *[,+/&] *")
+ONE_CLASS = "a model learns one class for each clip"
 
 
 def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) -> Catalog:
+    if not isinstance(data, str | PathLike):
+        raise ArgumentTypeError(
+            f"data must be the path of one folder or annotation file, not a {type(data).__name__}; "
+            "to choose videos, list them in a CSV file with the columns path and label"
+        )
     data, config = Path(data), config or DataConfig()
     if data.is_file() and data.name == MANIFEST:
         data = data.parent
@@ -44,8 +65,11 @@ def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) ->
     if config.fold != 1 and not any(FOLD.search(file.name) for file in files.keys() - {data}):
         log.warning("--data.fold %d has no effect: %s has no folds to choose.", config.fold, data)
     if files:
-        return _read_annotations(data, files, config)
-    return read_manifest(data) if prepared else read_class_folders(data)
+        catalog = _read_annotations(data, files, config)
+    else:
+        catalog = read_manifest(data) if prepared else read_class_folders(data)
+    warn_of_overruns(catalog, config.decoder)
+    return catalog
 
 
 def _read_annotations(data: Path, files: dict[Path, str], config: DataConfig) -> Catalog:
@@ -55,7 +79,7 @@ def _read_annotations(data: Path, files: dict[Path, str], config: DataConfig) ->
     try:
         catalog = _read_official(files, root) or _read_own(files, root)
     except TSMError as error:
-        if data in files or not any(entry.is_dir() for entry in visible_entries(data)):
+        if data in files or not any(entry.is_dir() for entry in data.glob("[!._]*")):
             raise
         hint = f"If class folders give the labels, move the lists out of {data}."
         raise TSMError(f"{error}\n{hint}") from None
@@ -74,11 +98,13 @@ def _read_annotations(data: Path, files: dict[Path, str], config: DataConfig) ->
 
 def _annotation_files(folder: Path, fold: int) -> dict[Path, str]:
     """Each file, with the split that its name gives. Official files know their own."""
-    paths = [Path(entry) for entry in visible_entries(folder) if _may_annotate(entry.name)]
+    paths = [folder / name for name in sorted(list_folder(folder)) if _may_annotate(name)]
+    # Answers are read along with their test file.
+    paths = [path for path in paths if not _answers_one_of(path, paths)]
     if not (files := {path: UNSPLIT for path in paths if official.official_reader(path)}):
         for path in paths:
-            if match := SPLIT_FILE.fullmatch(path.name):
-                files[path] = SPLIT_NAMES[match[1].lower()]
+            if split := _split_by_name(path):
+                files[path] = split
             elif path.suffix.lower() in (".csv", ".tsv"):
                 log.warning("Ignoring %s: give it as DATA, or name it as in train.csv.", path)
     chosen = {
@@ -96,7 +122,15 @@ def _annotation_files(folder: Path, fold: int) -> dict[Path, str]:
 
 
 def _may_annotate(name: str) -> bool:
-    return name.lower().endswith((".csv", ".json", ".list", ".tsv", ".txt"))
+    return name[0] != "." and name.lower().endswith((".csv", ".json", ".list", ".tsv", ".txt"))
+
+
+def _answers_one_of(file: Path, files: list[Path]) -> bool:
+    return file.stem.endswith("-answers") and file.with_stem(file.stem[:-8]) in files
+
+
+def _split_by_name(file: Path) -> str | None:
+    return SPLIT_NAMES[match[1].lower()] if (match := SPLIT_FILE.fullmatch(file.name)) else None
 
 
 def _read_official(files: dict[Path, str], root: Path) -> Catalog | None:
@@ -119,20 +153,55 @@ def _read_own(files: dict[Path, str], root: Path) -> Catalog:
     splits: Splits = defaultdict(list)
     locator, names, numbered = Locator(root), None, False
     for file, split in files.items():
-        if table := find_clip_table(file, split):
+        if table := find_clip_table(file, is_test=_split_by_name(file) == "test"):
             rows = read_clips(table, split, locator)
         else:
             names, numbered = classes_beside(file), True
-            rows = ((split, example) for example in read_list(file, names, locator))
+            rows = ((line, split, example) for line, example in read_list(file, names, locator))
         listed = sum(map(len, splits.values()))
-        for row_split, example in rows:
+        for row_split, example in _noting_contradictions(file, rows):
             splits[row_split].append(example)
         if sum(map(len, splits.values())) == listed:
             raise TSMError(f"{file} lists no videos")
     splits = ordered(splits)
+    _warn_of_joined_labels({e.label for rows in splits.values() for e in rows if e.label})
     labels = labels_to_learn(splits)
     if names is None and labels and all(map(str.isdecimal, labels)):
         # In a list, a label's number is its place among the model's outputs.
         every = map(str, range(max(map(int, labels)) + 1)) if numbered else labels
         names = sorted(every, key=lambda label: (int(label), label))
     return Catalog(root, names or sorted(labels), splits)
+
+
+def _noting_contradictions(
+    file: Path, rows: Iterable[tuple[int, str, Example]]
+) -> Iterator[tuple[str, Example]]:
+    """Passes the rows on, and warns of clips that are listed under two labels."""
+    labels: dict[tuple[str, float, float], str] = {}
+    found = []
+    for line, split, example in rows:
+        name, label, start, end = example
+        if label and (before := labels.setdefault((name, start, end), label)) != label:
+            found.append((line, example, before))
+        yield split, example
+    if found:
+        line, (name, label, start, end), before = found[0]
+        is_whole = end == math.inf
+        log.warning(
+            "%s, line %d: %s had another label before, %r and not %r, as in %d row(s) in all; %s.",
+            *(file, line, name if is_whole else f"{name} from {start:g} to {end:g} s"),
+            *(before, label, len(found), f"{ONE_CLASS}; {CUTTING}" if is_whole else ONE_CLASS),
+        )
+
+
+def _warn_of_joined_labels(labels: set[str]) -> None:
+    joined = [
+        label
+        for label in sorted(labels)
+        if LIST_OF_LABELS.fullmatch(label) or labels.intersection(JOINT.split(label)) - {label}
+    ]
+    if joined:
+        log.warning(
+            "%d label(s) look like several in one, as %s; %s, so each is a class of its own.",
+            *(len(joined), ", ".join(map(repr, joined[:5])), ONE_CLASS),
+        )

@@ -5,11 +5,19 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tsm.data.annotations.text import bad_line, clean_label, numbered_lines, read_text
+from tsm.data.annotations.text import (
+    WHOLE_NUMBER,
+    bad_line,
+    clean_label,
+    numbered_lines,
+    read_text,
+    typed_label,
+    whole_number,
+)
 from tsm.errors import TSMError
 
 CLASS_FILES = ("category.txt", "classes.txt", "label_map*.txt")
-_NUMBERED = re.compile(r'("?)(?P<number>\d{1,9})(?:\.0)?\1(?: ?[,;:] ?|\.? )(?P<name>.+)')
+_NUMBERED = re.compile(rf'("?)(?P<number>{WHOLE_NUMBER})\1(?: ?[,;:] ?|\.? )(?P<name>.+)')
 
 
 class _Entry(NamedTuple):
@@ -36,7 +44,11 @@ def read_class_list(path: Path) -> list[str]:
     for expected, (number, name, place) in enumerate(entries, min(entries[0].number, 1)):
         if number != expected:
             raise TSMError(f"{place}: {name!r} has the number {number}, where {expected} is next")
-        if (name := clean_label(name)) in names:
+        try:
+            name = typed_label(name)
+        except ValueError as error:
+            raise TSMError(f"{place}: {error}") from None
+        if name in names:
             raise TSMError(f"{place}: {name!r} is listed twice")
         names[name] = None
     return list(names)
@@ -49,7 +61,7 @@ def _from_lines(path: Path) -> list[_Entry]:
         n: cell for n, line in numbered_lines(path) if (cell := clean_label(line).strip(",; "))
     }
     matches = {n: match for n, cell in cells.items() if (match := _NUMBERED.fullmatch(cell))}
-    rows = [(int(match["number"]), match["name"], n) for n, match in matches.items()]
+    rows = [(int(float(match["number"])), match["name"], n) for n, match in matches.items()]
     if len(rows) <= len(cells) / 2 or min(rows)[0] > 1:
         rows = [(number, cell, n) for number, (n, cell) in enumerate(cells.items())]
     elif odd := min(cells.keys() - matches.keys(), default=None):
@@ -66,10 +78,10 @@ def _unquoted(name: str) -> str:
 def _from_json(path: Path) -> list[_Entry]:
     try:
         content = json.loads(read_text(path), object_pairs_hook=tuple)  # a dict hides repeats
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise TSMError(f"{path} is not JSON: {error}") from None
     if isinstance(content, list) and all(isinstance(name, str) for name in content):
         return [_Entry(number, name, str(path)) for number, name in enumerate(content)]
-    if isinstance(content, tuple) and all(str(number).isdecimal() for _, number in content):
-        return [_Entry(int(number), name, str(path)) for name, number in content]
+    if isinstance(content, tuple) and all(whole_number(str(n)) is not None for _, n in content):
+        return [_Entry(int(float(number)), name, str(path)) for name, number in content]
     raise TSMError(f"{path} must hold a list of names, or map each name to its number")

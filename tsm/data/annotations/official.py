@@ -13,8 +13,16 @@ from tsm.data.annotations.class_list import classes_beside, read_class_list
 from tsm.data.annotations.clip_table import split_named
 from tsm.data.annotations.locator import find_by_stem, stem_of
 from tsm.data.annotations.table import find_table
-from tsm.data.annotations.text import bad_line, clean_label, numbered_lines, read_text
-from tsm.data.catalog import Catalog, Example, Splits, ordered
+from tsm.data.annotations.text import (
+    bad_line,
+    clean_label,
+    escaped,
+    numbered_lines,
+    read_text,
+    typed_label,
+    whole_number,
+)
+from tsm.data.catalog import UNSPLIT, Catalog, Example, Splits, ordered
 from tsm.errors import TSMError
 
 log = logging.getLogger(__name__)
@@ -22,13 +30,15 @@ log = logging.getLogger(__name__)
 UCF101 = re.compile(r"(?P<split>train|test)list0\d\.txt")
 HMDB51 = re.compile(r"(?P<label>[^.].*)_test_split\d\.txt")
 FRAME_SETS = re.compile(
-    r"(?P<prefix>(jester|something-something)-v1-)(?P<split>train|validation|test)\.csv"
+    r"(?P<prefix>(jester-v1-|something-something-v1-)?)"
+    r"(?P<split>train|validation|test)(-answers)?\.csv"
 )
 SOMETHING_V2 = re.compile(
     r"(?P<prefix>(something-something-v2-)?)(?P<split>train|validation|test)\.json"
 )
 # A spreadsheet may have changed the semicolon and added quotes. Labels hold commas of their own.
 ID_AND_LABEL = re.compile(r'"?(?P<id>[0-9]+)"? *(?:[;,\t] *"?(?P<label>.*?)"?[;,]?)?')
+ANSWERS = "test-answers.csv"
 HMDB51_ROLES = {"0": None, "1": "train", "2": "test"}
 KINETICS_COLUMNS = ("youtubeid", "timestart", "timeend")
 
@@ -47,17 +57,26 @@ class Listing(NamedTuple):
 
 
 def official_reader(file: Path) -> Callable[[], Listing] | None:
-    """Goes by the name alone. Kinetics, whose names vary, is told by its header instead."""
+    """Goes by the name. Kinetics, whose names vary, is told by its header instead."""
     if match := UCF101.fullmatch(file.name):
         return partial(_read_ucf101, file, match["split"])
     if match := HMDB51.fullmatch(file.name):
         return partial(_read_hmdb51, file, match["label"])
-    if match := FRAME_SETS.fullmatch(file.name):
+    match = FRAME_SETS.fullmatch(file.name)
+    if match and (match["prefix"] or _is_bare_frame_set(file)):
         return partial(_read_frame_set, file, match["prefix"], split_named(match["split"]))
     match = SOMETHING_V2.fullmatch(file.name)
     if match and (match["prefix"] or file.with_name("labels.json").exists()):
         return partial(_read_something_v2, file, match["prefix"], split_named(match["split"]))
     return None
+
+
+def _is_bare_frame_set(file: Path) -> bool:
+    """Users' own tables have these names too, but start with a header or a path."""
+    if not file.with_name("labels.csv").exists():
+        return False
+    match = ID_AND_LABEL.fullmatch(next((line for _, line in numbered_lines(file)), "0"))
+    return match is not None and not (match["label"] or "").isdecimal()
 
 
 def locate(listings: list[Listing], root: Path) -> Catalog:
@@ -102,8 +121,8 @@ def _read_ucf101(file: Path, split: str) -> Listing:
             raise bad_line(
                 file, number, f"expected CLASS/VIDEO and its number in {index_file.name}"
             )
-        rows.append(Row(split, label, name))
-    return Listing(list(numbers), rows)
+        rows.append(Row(split, escaped(label), name))
+    return Listing(list(map(escaped, numbers)), rows)
 
 
 def _read_hmdb51(file: Path, label: str) -> Listing:
@@ -113,13 +132,20 @@ def _read_hmdb51(file: Path, label: str) -> Listing:
         if not name or role not in HMDB51_ROLES:
             raise bad_line(file, number, "expected a video's name, then 0, 1 or 2")
         if split := HMDB51_ROLES[role]:
-            rows.append(Row(split, label, f"{label}/{name[0]}"))
+            rows.append(Row(split, escaped(label), f"{label}/{name[0]}"))
     return Listing(None, rows)
 
 
 def _read_frame_set(file: Path, prefix: str, split: str) -> Listing:
     classes = read_class_list(file.with_name(f"{prefix}labels.csv"))
-    return Listing(classes, [Row(split, label, id_) for id_, label in _ids(file, classes, split)])
+    answers = _answers(file.with_name(prefix + ANSWERS), classes, split)
+    ids = _ids(file, classes, split)
+    return Listing(classes, [Row(split, label or answers.get(id_), id_) for id_, label in ids])
+
+
+def _answers(file: Path, classes: list[str], split: str) -> dict[str, str | None]:
+    """The test labels, which were published later than the rest."""
+    return dict(_ids(file, classes, split)) if split == "test" and file.exists() else {}
 
 
 def _ids(file: Path, classes: list[str], split: str) -> Iterator[tuple[str, str | None]]:
@@ -138,23 +164,20 @@ def _ids(file: Path, classes: list[str], split: str) -> Iterator[tuple[str, str 
 
 
 def _read_something_v2(file: Path, prefix: str, split: str) -> Listing:
-    labels_file, answers_file = (
-        file.with_name(prefix + name) for name in ("labels.json", "test-answers.csv")
-    )
+    labels_file = file.with_name(f"{prefix}labels.json")
     try:
-        numbers = {clean_label(name): int(n) for name, n in _read_json(labels_file).items()}
+        numbers = {typed_label(name): int(n) for name, n in _read_json(labels_file).items()}
     except (AttributeError, TypeError, ValueError):
         raise TSMError(f"{labels_file} must map each class name to its number") from None
     classes = sorted(numbers, key=numbers.__getitem__)
-    has_answers = split == "test" and answers_file.exists()
-    answers = dict(_ids(answers_file, classes, split)) if has_answers else {}
+    answers = _answers(file.with_name(prefix + ANSWERS), classes, split)
     if not isinstance(entries := _read_json(file), list):
         raise TSMError(f"{file} must hold a list of videos")
     rows = []
     for place, entry in enumerate(entries, 1):
         try:
             id_, label = str(int(entry["id"])), None
-            if has_answers:
+            if answers:
                 label = answers[id_]
             elif split != "test":
                 label = classes[numbers[clean_label(re.sub(r"[][]", "", entry["template"]))]]
@@ -170,6 +193,8 @@ def _read_json(file: Path) -> Any:
         return json.loads(read_text(file))
     except json.JSONDecodeError as error:
         raise bad_line(file, error.lineno, error.msg) from None
+    except (RecursionError, ValueError) as error:
+        raise TSMError(f"{file} is not JSON: {error}") from None
 
 
 def read_kinetics(file: Path, split: str) -> Listing | None:
@@ -177,11 +202,13 @@ def read_kinetics(file: Path, split: str) -> Listing | None:
     if not (table := find_table(file, *([name] for name in KINETICS_COLUMNS))):
         return None
     classes = classes_beside(file)
+    if split == UNSPLIT and "label" not in table.columns:
+        split = "test"
     known, rows = set(classes or ()), []
     for number, cells in table.rows():
         row = dict(zip(table.columns, cells, strict=False))
-        id_, label = row["youtubeid"], clean_label(row.get("label", ""))
         try:
+            id_, label = row["youtubeid"], typed_label(row.get("label", ""))
             start, end = _whole_seconds(row["timestart"]), _whole_seconds(row["timeend"])
             split = split_named(row["split"]) if "split" in row else split
             if not id_ or not (label or split == "test"):
@@ -197,6 +224,6 @@ def read_kinetics(file: Path, split: str) -> Listing | None:
 
 
 def _whole_seconds(text: str) -> int:
-    if not text.removesuffix(".0").isdecimal():
+    if (seconds := whole_number(text)) is None:
         raise ValueError(f"the time {text!r} is not a whole number of seconds")
-    return int(text.removesuffix(".0"))
+    return seconds

@@ -31,6 +31,10 @@ class Table:
             )
         return found[0] if found else None
 
+    def others(self, *used: int | None) -> dict[int, str]:
+        """By their place, the columns that have a name and are not among `used`."""
+        return {at: name for at, name in enumerate(self.columns) if name and at not in used}
+
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row's line number, and a stripped cell for each column."""
         body = (f"{line}\n" for line in self._lines[self.header_line :])
