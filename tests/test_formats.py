@@ -8,6 +8,7 @@ import pytest
 import tsm
 from tests.data.numbered_videos import assert_shows
 from tests.toys import ColourModel, colour_frames, toy_config, write_colours
+from tsm.checkpoints.model_file import load_model
 from tsm.config import load_config
 from tsm.data import VideoDataset, open_video
 from tsm.training.run_folder import read_split
@@ -19,6 +20,20 @@ def test_model_file_version_1():
     recognizer = tsm.load(RUN / "model.safetensors", "cpu", model=ColourModel())
     assert recognizer.classes == ["blue", "green", "red"]
     assert recognizer.predict(colour_frames("red"))[0] == ("red", pytest.approx(0.91344, abs=1e-4))
+
+
+def test_model_file_version_2():
+    file = RUN.parent / "model_v2.safetensors"
+    recognizer = tsm.load(file, "cpu", model=ColourModel())
+    assert recognizer.predict(colour_frames("red"))[0] == ("red", pytest.approx(0.91344, abs=1e-4))
+    assert load_model(file, ColourModel())[1].preprocessing.three_crop_size == 18
+
+
+def test_prepared_names_that_are_not_text_open_escaped(tmp_path):
+    text = (RUN.parent / "prepared_v1/prepared.json").read_text()
+    (tmp_path / "prepared.json").write_text(text.replace('"second"', r'"caf\udce9"'))
+    dataset = VideoDataset(tmp_path, "train")
+    assert (dataset.classes, dataset.labels) == (["first", r"caf\udce9"], [0, 1])
 
 
 def test_network_of_model_file_version_1():

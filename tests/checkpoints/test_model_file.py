@@ -9,11 +9,21 @@ from safetensors.torch import save_file
 
 from tests.toys import ColourModel
 from tsm import TSM, TSMError
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing, load_model, save_model
+from tsm.checkpoints.model_file import VERSION, ModelInfo, Preprocessing, load_model, save_model
 
 STEPS = Preprocessing(num_segments=2, size=32, crop_scale=0.875, mean=[0.5] * 3, std=[0.25] * 3)
 INFO = ModelInfo(architecture=None, classes=["a", "é", "c"], preprocessing=STEPS, clip_seconds=2.0)
 SMALL = {"num_classes": 3, "backbone": "mobilenetv3_small_050", "num_segments": 2}
+
+
+def steps(**changes):
+    return {"preprocessing": asdict(STEPS) | changes}
+
+
+def write(path, change):
+    metadata = {"tsm": json.dumps({"version": VERSION, **asdict(INFO), **change})}
+    save_file(ColourModel().state_dict(), path, metadata)
+    return path
 
 
 @pytest.fixture
@@ -55,21 +65,61 @@ def test_a_full_disk_leaves_the_last_file_whole(path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "novelty": 1}, "format version 2.*Upgrade"),
+        ({"version": VERSION + 1, "novelty": 1}, f"format version {VERSION + 1}.*Upgrade"),
         ({"version": None}, "damaged"),
         ({"classes": "abc"}, "damaged.*classes"),
         ({"preprocessing": asdict(STEPS) | {"size": 0}}, "damaged.*size"),
         ({"architecture": SMALL | {"num_classes": 4}}, "classes do not match"),
+        ({"architecture": SMALL | {"num_classes": 10**9}}, "num_classes is 1000000000, not 3"),
+        ({"architecture": SMALL | {"num_segments": 10**9}}, "num_segments is 1000000000, not 2"),
+        ({"architecture": SMALL | {"in_channels": 10**9}}, "in_channels is 1000000000, not 3"),
+        ({"architecture": [1]}, "damaged"),
+        ({"classes": ["a"] * 100_001}, "classes must be at most 100000"),
+        ({"clip_seconds": "2"}, "clip_seconds must be positive"),
+        (steps(num_segments=10**9), "num_segments must be at most 1024"),
+        (steps(size=100_000), "size must be at most 4096"),
+        (steps(size=32.0), "size must be an integer"),
+        (steps(three_crop_size=100_000), "three_crop_size must be at most 4096"),
+        (steps(size=4096, num_segments=1024), "a clip's .* must be at most"),
+        (steps(mean="abc"), "mean must be a list of numbers"),
+        (steps(mean=["a", "b", "c"]), "mean must be a list of numbers"),
+        (steps(std=[1, 1, float("nan")]), "std must be a list of numbers"),
+        (steps(crop_scale="1"), "crop_scale must be in"),
+        (steps(sampling="typo"), "sampling must be one of"),
         ({"architecture": SMALL | {"pretrained": "other.pth"}}, "cannot build.*pretrained"),
         ({"architecture": SMALL | {"backbone": "resnet19"}}, "cannot build.*resnet19"),
         ({"architecture": SMALL}, "do not fit"),
     ],
 )
 def test_wrong_metadata_is_named(path, change, message):
-    metadata = {"tsm": json.dumps({"version": 1, **asdict(INFO), **change})}
-    save_file(ColourModel().state_dict(), path, metadata)
     with pytest.raises(TSMError, match=message):
-        load_model(path)
+        load_model(write(path, change))
+
+
+@pytest.mark.parametrize(
+    ("changes", "side"),
+    [({"size": 32}, None), ({"size": 224}, 256), ({"size": 112, "antialias": False}, 128)],
+)
+def test_version_1_keeps_the_peers_three_crops_where_it_may_be_imported(path, changes, side):
+    old = steps(**changes)
+    del old["preprocessing"]["three_crop_size"]
+    for version, expected in (1, side), (2, None):
+        _, info = load_model(write(path, old | {"version": version}), ColourModel())
+        assert info.preprocessing.three_crop_size == expected
+
+
+def test_names_that_are_not_text_open_escaped(path):
+    write(path, {"version": 1, "classes": ["caf\udce9", "bell\a", "é"]})
+    assert load_model(path, ColourModel())[1].classes == [r"caf\udce9", r"bell\x07", "é"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("m.onnx", "is for ONNX Runtime"), ("clip.mp4", "is a video")]
+)
+def test_another_kind_of_file_is_not_called_damaged(tmp_path, name, message):
+    (tmp_path / name).write_bytes(b"some other format")
+    with pytest.raises(TSMError, match=f"{name} {message}"):
+        load_model(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +130,8 @@ def test_wrong_metadata_is_named(path, change, message):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: torch.save(ColourModel(), path), "not a safetensors file"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "not written by tsm"),
+        (lambda path: save_file({}, path, {"tsm_checkpoint": "{}"}), "for resuming a run"),
+        (lambda path: save_file({}, path, {"tsm": "[" * 100_000}), "damaged"),
     ],
 )
 def test_other_files_are_refused(path, spoil, message):

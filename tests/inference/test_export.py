@@ -40,6 +40,7 @@ def test_every_layer_becomes_standard_ops_with_a_free_batch(tmp_path):
     stored = json.loads((FIXTURES / "onnx_metadata_v1.json").read_text())
     assert metadata["classes"] == ["é", "b"] and metadata.keys() >= stored.keys()
     assert metadata["preprocessing"].items() >= stored["preprocessing"].items()
+    assert metadata["version"] == stored["version"]
     clips = torch.randn(1, 4, 3, 32, 32)
     (logits,) = session.run(["logits"], {"clips": clips.numpy()})
     expected = tsm.load(path, "cpu").model(clips).detach()

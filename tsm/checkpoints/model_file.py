@@ -3,21 +3,36 @@
 import json
 import math
 from dataclasses import asdict, dataclass, replace
+from numbers import Real
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from tsm.config import Average, Sampling, require
-from tsm.errors import TSMError
+from tsm.config import (
+    MAX_CHANNELS,
+    MAX_CLASSES,
+    MAX_CLIP_VALUES,
+    MAX_SEGMENTS,
+    MAX_SIZE,
+    Average,
+    Sampling,
+    check_choices,
+    require,
+    require_within,
+)
+from tsm.data.annotations.text import escaped
+from tsm.data.video import has_video_suffix
+from tsm.errors import ArgumentError, TSMError
 from tsm.files import write_file
 from tsm.models.network import TSM
 
 VERSION = 2
 METADATA_KEY = "tsm"
+CHECKPOINT_KEY = "tsm_checkpoint"
 MODEL_FILE = "model.safetensors"
 
 
@@ -38,19 +53,28 @@ class Preprocessing:
     """The side of each of three crops, where an imported protocol has another than `size`."""
 
     def __post_init__(self) -> None:
-        counts = {"num_segments": self.num_segments, "size": self.size}
-        for name, count in (counts | {"three_crop_size": self.three_crop_size or 1}).items():
-            require(isinstance(count, int) and count >= 1, name, count, "a positive integer")
-        require(0 < self.crop_scale <= 1, "crop_scale", self.crop_scale, "in (0, 1]")
-        require(len(self.mean) == len(self.std) > 0, "mean", self.mean, "as long as std")
+        check_choices(self)
+        side = self.size if self.three_crop_size is None else self.three_crop_size
+        for name, count, most in [
+            ("num_segments", self.num_segments, MAX_SEGMENTS),
+            ("size", self.size, MAX_SIZE),
+            ("three_crop_size", side, MAX_SIZE),
+        ]:
+            require(type(count) is int, name, count, "an integer")
+            require_within(name, count, most=most)
+        for name, levels in ("mean", self.mean), ("std", self.std):
+            require(_are_numbers(levels), name, levels, "a list of numbers")
+        require_within("the number of channels", len(self.mean), most=MAX_CHANNELS)
+        require(len(self.mean) == len(self.std), "mean", self.mean, "as long as std")
         require(min(self.std) > 0, "std", self.std, "positive")
-        require(self.sampling in get_args(Sampling), "sampling", self.sampling, "uniform or dense")
-        averages = get_args(Average)
-        require(self.average in averages, "average", self.average, " or ".join(averages))
+        is_share = _are_numbers([self.crop_scale]) and 0 < self.crop_scale <= 1
+        require(is_share, "crop_scale", self.crop_scale, "in (0, 1]")
+        values = self.num_segments * len(self.mean) * self.size**2
+        require_within("a clip's frames x channels x size x size", values, most=MAX_CLIP_VALUES)
 
     def with_peers_three_crops(self) -> "Preprocessing":
         """The peers' three crops keep the scale of one, so 224 pixels of 256 become 256."""
-        return replace(self, three_crop_size=round(self.size / self.crop_scale))
+        return replace(self, three_crop_size=round(min(self.size / self.crop_scale, MAX_SIZE)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +88,16 @@ class ModelInfo:
     def __post_init__(self) -> None:
         named = isinstance(self.classes, list) and {type(name) for name in self.classes} == {str}
         require(named, "classes", self.classes, "a list of names")
+        require_within("the number of classes", len(self.classes), most=MAX_CLASSES)
         seconds = self.clip_seconds
-        require(seconds is None or 0 < seconds < math.inf, "clip_seconds", seconds, "positive")
+        is_positive = seconds is None or (_are_numbers([seconds]) and seconds > 0)
+        require(is_positive, "clip_seconds", seconds, "positive")
+
+
+def _are_numbers(values: object) -> bool:
+    return isinstance(values, list | tuple) and all(
+        isinstance(value, Real) and math.isfinite(value) for value in values
+    )
 
 
 def save_model(path: Path, model: nn.Module, info: ModelInfo, *, replace: bool = True) -> None:
@@ -106,13 +138,23 @@ def _read(path: Path) -> tuple[dict[str, Tensor], ModelInfo]:
             info = _parse(path, file.metadata() or {})
             return {name: file.get_tensor(name) for name in file.keys()}, info  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise TSMError(
-            f"{path} is damaged or is not a safetensors file ({error}); "
-            "another project's checkpoint needs `tsm import` first"
-        ) from None
+        raise TSMError(_why_unreadable(path, error)) from None
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    if path.suffix.lower() == ".onnx":
+        return f"{path} is for ONNX Runtime; give the model file that it was exported from"
+    if has_video_suffix(path.name):
+        return f"{path} is a video, not a model; the model comes first"
+    return (
+        f"{path} is damaged or is not a safetensors file ({error}); "
+        "another project's checkpoint needs `tsm import` first"
+    )
 
 
 def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:
+    if CHECKPOINT_KEY in metadata:
+        raise TSMError(f"{path} is for resuming a run; give its folder or its {MODEL_FILE}")
     if METADATA_KEY not in metadata:
         raise TSMError(
             f"{path} holds weights but was not written by tsm; "
@@ -128,9 +170,32 @@ def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:
         steps = Preprocessing(**fields.pop("preprocessing"))
         if version == 1 and (steps.size >= 224 or not steps.antialias):  # it may be imported
             steps = steps.with_peers_three_crops()
-        return ModelInfo(preprocessing=steps, **fields)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise TSMError(f"the metadata of {path} is damaged: {error!r}") from None
+        info = ModelInfo(preprocessing=steps, **fields)
+        _check_architecture(info)
+        return replace(info, classes=list(map(escaped, info.classes)))
+    except ArgumentError as error:
+        raise TSMError(f"the metadata of {path} is damaged: {error!s:.300}") from None
+    except (
+        AttributeError,
+        KeyError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise TSMError(f"the metadata of {path} is damaged: {error!r:.300}") from None
+
+
+def _check_architecture(info: ModelInfo) -> None:
+    """Its sizes must be those of the fields that have limits, before any is allocated."""
+    steps = info.preprocessing
+    for name, size, source in [
+        ("num_classes", len(info.classes), "the classes do"),
+        ("num_segments", steps.num_segments, "the frames do"),
+        ("in_channels", len(steps.mean), "the mean does"),
+    ]:
+        if (given := (info.architecture or {}).get(name, size)) != size:
+            raise ArgumentError(f"{source} not match the network: {name} is {given!r}, not {size}")
 
 
 def _build(path: Path, info: ModelInfo) -> TSM:
@@ -141,12 +206,7 @@ def _build(path: Path, info: ModelInfo) -> TSM:
     try:
         # Spelt out, so that a file cannot set it and make us fetch or open other weights.
         model = TSM(**info.architecture, pretrained=False)
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise TSMError(f"cannot build the network that {path} describes: {error}") from None
-    if model.classifier.out_features != len(info.classes):
-        raise TSMError(f"the metadata of {path} is damaged: the classes do not match the network")
-    steps = info.preprocessing
-    if len(steps.mean) != model.in_channels:
-        raise TSMError(f"the metadata of {path} is damaged: the mean does not match the network")
-    model.mean, model.std = tuple(steps.mean), tuple(steps.std)
+    model.mean, model.std = tuple(info.preprocessing.mean), tuple(info.preprocessing.std)
     return model
