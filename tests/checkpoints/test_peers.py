@@ -111,6 +111,7 @@ def test_mmaction2_brings_its_config_and_leaves_its_training_state(zipped, tmp_p
     assert vars(result.info.preprocessing) == {
         **{"num_segments": 4, "size": 96, "crop_scale": 0.75, "sampling": "dense"},
         **{"mean": [0.2, 0.4, 0.5], "std": [1, 1, 1], "antialias": False, "average": "logits"},
+        "three_crop_size": 128,
     }
     assert not (tmp_path / "ran").exists()
 
@@ -185,6 +186,49 @@ def test_paddlevideo_shifts_by_the_number_of_frames(tmp_path):
     torch.testing.assert_close(model(clip[None])[0], logits, **TOLERANCE)
 
 
+def test_only_its_name_tells_that_paddlevideo_does_not_shift(tmp_path):
+    clip, logits, weights = peers.resnet("resnet18", 8, every=0)
+    peers.save_as_paddlevideo(weights, tmp_path / "TSN_k400.pdparams", protocol=2)
+    result = convert(tmp_path / "TSN_k400.pdparams")
+    torch.testing.assert_close(result.model(clip[None])[0], logits, **TOLERANCE)
+    assert not result.guess
+    unnamed = convert((tmp_path / "TSN_k400.pdparams").rename(tmp_path / "best.pdparams"))
+    assert unnamed.model.architecture["shift"] == "past_first" and "TSN" in unnamed.guess
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("type='Recognizer3D', backbone=dict(type='C2D')", "its backbone is C2D"),
+        ("backbone=dict(type='timm.resnetblur18')", "its backbone is timm.resnetblur18"),
+        ("backbone=dict(type='ResNet', strides=(1, 2, 2, 1))", "its strides"),
+        ("backbone=dict(type='ResNet', dilations=(1, 1, 1, 2))", "its dilations"),
+        ("backbone=dict(act_cfg=dict(type='GELU'))", "its activation is GELU"),
+        ("backbone=dict(conv_cfg=dict(type='ConvWS'))", "its convolution is ConvWS"),
+        ("backbone=dict(norm_cfg=dict(type='BN', eps=1e-3))", "its norm's eps is 0.001"),
+        ("backbone=dict(), cls_head=dict(type='TPNHead')", "its head is TPNHead"),
+    ],
+)
+def test_mmaction2s_other_networks_are_refused_by_name(model, message, tmp_path):
+    content = {"state_dict": {"cls_head.fc_cls.bias": torch.ones(5)}}
+    with pytest.raises(tsm.TSMError, match=message):
+        convert(saved(tmp_path, content | {"meta": {"cfg": f"model = dict({model})"}}))
+
+
+def test_without_a_config_only_its_name_gives_c2d_away(tmp_path, capsys):
+    path = saved(tmp_path, peers.as_mmaction2(peers.resnet("resnet18", 2, every=0)[2]))
+    assert main(["import", str(path), "m.safetensors"]) == 0
+    assert "Assumed    TSN (it has no config, and C2D" in capsys.readouterr().out
+    with pytest.raises(tsm.TSMError, match="by its name it is C2D"):
+        convert(path.rename(tmp_path / "c2d_imagenet-pretrained-r50.pth"))
+
+
+def test_imagenets_mobilenet_is_not_taken_for_the_online_demo(tmp_path):
+    weights = {"features.18.1.weight": torch.ones(1280), "classifier.bias": torch.ones(1000)}
+    with pytest.raises(tsm.TSMError, match="ImageNet's MobileNetV2"):
+        convert(saved(tmp_path, weights))
+
+
 def test_the_command_says_what_it_assumed_and_overwrites_nothing(small, tmp_path, capsys):
     clip, logits, weights = small
     saved(tmp_path, peers.as_paper(weights))
@@ -196,6 +240,7 @@ def test_the_command_says_what_it_assumed_and_overwrites_nothing(small, tmp_path
     model, info = load_model(tmp_path / "m.safetensors")
     torch.testing.assert_close(model.eval()(clip[None])[0], logits, **TOLERANCE)
     assert info.classes == list("edcba")
+    assert (info.preprocessing.size, info.preprocessing.three_crop_size) == (224, 256)
     assert main(line.split()) == 1
     assert "m.safetensors exists" in capsys.readouterr().err
 

@@ -80,7 +80,7 @@ def _findings(conversion: "Conversion") -> dict[str, str]:
         f"{'with' if steps.antialias else 'without'} antialiasing",
         "Pixels": f"mean {_levels(steps.mean)}, std {_levels(steps.std)}",
         "Averaging": steps.average,
-        "Assumed": ", ".join(flags) or "nothing",
+        "Assumed": ", ".join(filter(None, [conversion.guess, *flags])) or "nothing",
         **({"Ignored": "; ".join(conversion.ignored)} if conversion.ignored else {}),
     }
 

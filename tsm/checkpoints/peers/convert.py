@@ -12,7 +12,7 @@ from tsm.checkpoints.model_file import ModelInfo, Preprocessing
 from tsm.checkpoints.peers import mmaction2, paddlevideo, paper
 from tsm.checkpoints.peers.findings import Findings, rename
 from tsm.checkpoints.peers.pickles import read_checkpoint
-from tsm.config import Sampling, require
+from tsm.config import MAX_SEGMENTS, Sampling, require, require_within
 from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError
 from tsm.models.network import TSM
@@ -34,6 +34,7 @@ class Conversion:
     assumed: dict[str, Any]
     """The settings that neither the file nor the caller told."""
     ignored: list[str]
+    guess: str
 
 
 def convert(
@@ -58,6 +59,7 @@ def convert(
         found = _recognise(path, content)
         frames = settle("num_segments", num_segments, found.num_segments, 8)
         told_div = frames if found.shift_div == "num_segments" else found.shift_div
+        require_within("num_segments", frames, most=MAX_SEGMENTS)
         div = 8 if found.shift == "none" else settle("shift_div", shift_div, told_div, 8)
         model = _build(found, frames, div)
 
@@ -85,7 +87,7 @@ def convert(
         )
     except TSMError as error:
         raise TSMError(f"cannot import {path}: {error}") from None
-    return Conversion(found.peer, model.eval(), info, assumed, found.ignored)
+    return Conversion(found.peer, model.eval(), info, assumed, found.ignored, found.guess)
 
 
 def _recognise(path: Path, content: dict[Any, Any]) -> Findings:
@@ -95,7 +97,7 @@ def _recognise(path: Path, content: dict[Any, Any]) -> Findings:
     weights = {str(key).removeprefix("module."): tensor for key, tensor in state.items()}
     found = (
         paper.read(path, weights)
-        or mmaction2.read(weights, content.get("meta"))
+        or mmaction2.read(path, weights, content.get("meta"))
         or paddlevideo.read(path, weights)
     )
     if found is None:

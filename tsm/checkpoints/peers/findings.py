@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
@@ -35,6 +36,13 @@ class Findings:
     """Fields of `Preprocessing` that differ from the paper's."""
     ignored: list[str] = field(default_factory=list)
     """What the file asks for, and a model file cannot hold."""
+    guess: str = ""
+    """Which network it was taken for, if another has the same keys and nothing tells them apart."""
+
+
+def telling_name(path: Path, pattern: str) -> str:
+    """The file's name if it has `pattern` in it, else its folder's if that has, else nothing."""
+    return next((n for n in (path.name, path.resolve().parent.name) if re.search(pattern, n)), "")
 
 
 def rename(key: str, rules: Sequence[Rule]) -> str:

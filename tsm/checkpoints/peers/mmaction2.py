@@ -4,14 +4,25 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import Findings, Rule, mobilenet_layer, wrapped_blocks
+from tsm.checkpoints.peers.findings import (
+    Findings,
+    Rule,
+    mobilenet_layer,
+    telling_name,
+    wrapped_blocks,
+)
 from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError
 
+# Also under the prefix of a library, as in torchvision.resnext101_32x8d.
+_BACKBONES = re.compile(
+    r"(\w+\.)*(resne(t|xt)(\d+(_\d+x\d+)?d?)?|mobilenetv2)(tsm)?", re.IGNORECASE
+)
 _CROPS = ("CenterCrop", "ThreeCrop", "TenCrop")
 _NON_LOCAL = {"theta": "query", "phi.0": "key", "g.0": "value", "conv_out": "out"}
 _UNWRAP: list[Rule] = [(r"\.(net|block)(?=\.)", ""), (r"^cls_head\.fc_cls\.", "classifier.")]
@@ -39,7 +50,7 @@ _MOBILENET_RULES: list[Rule] = [
 ]
 
 
-def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
+def read(path: Path, weights: dict[str, Tensor], meta: object) -> Findings | None:
     if not any(key.startswith(("cls_head.", "backbone.conv1.conv.")) for key in weights):
         return None
     rules = _MOBILENET_RULES if any(".layer7." in key for key in weights) else _RESNET_RULES
@@ -58,10 +69,15 @@ def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
     try:
         config = _parse(source) if isinstance(source, str) else {}
         if "model" in config:
-            _read_model(config["model"]["backbone"], findings, has_non_local)
+            _check_network(config["model"], is_resnet=rules is _RESNET_RULES)
+            _read_model(config["model"], findings, has_non_local)
             _read_pipeline(config, findings)
         elif has_non_local:
             raise TSMError("it has no config, which alone tells its kind of non-local block")
+        elif not blocks and rules is _RESNET_RULES:
+            if telling_name(path, r"(?i)(?<![a-z0-9])c2d(?![a-z0-9])"):
+                raise TSMError("by its name it is C2D, which pools in ways that tsm does not")
+            findings.guess = "TSN (it has no config, and C2D has the same keys)"
     except TSMError:
         raise
     except Exception as error:  # any value may be of any type
@@ -69,11 +85,36 @@ def read(weights: dict[str, Tensor], meta: object) -> Findings | None:
     return findings
 
 
-def _read_model(backbone: dict[str, Any], findings: Findings, has_non_local: bool) -> None:
-    findings.num_segments = backbone.get("num_segments", None if findings.shift == "none" else 8)
-    findings.shift_div = backbone.get("shift_div", 8)
+def _check_network(model: dict[str, Any], is_resnet: bool) -> None:
+    """What has no weights of its own would change the logits while every key still fits."""
+    backbone, head = model["backbone"], model.get("cls_head") or {}
+    if not _BACKBONES.fullmatch(kind := backbone.get("type") or "ResNet"):
+        raise TSMError(f"its backbone is {kind}; tsm has only ResNet and MobileNetV2")
     if backbone.get("style", "pytorch") != "pytorch":
         raise TSMError("its ResNet is of the caffe style, with strides where tsm has none")
+    rules: list[tuple[str, Any, str, list[Any]]] = [
+        ("type", model, "type", ["Recognizer2D"]),
+        ("head", head, "type", ["TSMHead", "TSNHead"]),
+        ("spatial_type", head, "spatial_type", ["avg"]),
+        ("consensus", head.get("consensus"), "type", ["AvgConsensus"]),
+        ("strides", backbone, "strides", [[1, 2, 2, 2]]),
+        ("dilations", backbone, "dilations", [[1, 1, 1, 1]]),
+        ("convolution", backbone.get("conv_cfg"), "type", ["Conv", "Conv2d"]),
+        ("activation", backbone.get("act_cfg"), "type", ["ReLU" if is_resnet else "ReLU6"]),
+        ("norm's eps", backbone.get("norm_cfg"), "eps", [1e-5]),
+    ]
+    for name, section, key, allowed in rules:
+        value = (section or {}).get(key)
+        if (value.rpartition(".")[2] if isinstance(value, str) else value) not in [None, *allowed]:
+            raise TSMError(f"its {name} is {value}, where tsm has {allowed[0]}")
+
+
+def _read_model(model: dict[str, Any], findings: Findings, has_non_local: bool) -> None:
+    backbone = model["backbone"]
+    findings.num_segments = backbone.get("num_segments", None if findings.shift == "none" else 8)
+    findings.shift_div = backbone.get("shift_div", 8)
+    if (model.get("cls_head") or {}).get("multi_class"):
+        findings.ignored.append("that several of its classes may hold at once")
     if has_non_local:
         settings = backbone["non_local_cfg"]
         affinity = settings.get("mode", "embedded_gaussian")

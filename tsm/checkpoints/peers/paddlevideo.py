@@ -1,11 +1,14 @@
-"""PaddleVideo's TSM and PP-TSM on a ResNet."""
+"""PaddleVideo's TSM, PP-TSM, TSN and PP-TSN on a ResNet."""
 
 import re
 from pathlib import Path
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import Findings, Rule
+from tsm.checkpoints.peers.findings import Findings, Rule, telling_name
+
+# As in TSN_k400.pdparams and output/ppTSM/.
+_NETWORK = r"(?i)(?<![a-z])(?:pp)?(ts[mn])(?![a-z])"
 
 
 def _lettered_block(match: re.Match[str]) -> str:
@@ -42,14 +45,18 @@ _PP_TSM_RULES: list[Rule] = [
 def read(path: Path, weights: dict[str, Tensor]) -> Findings | None:
     if not any(key.startswith(("backbone.res2a.", "backbone.bb_0_0.")) for key in weights):
         return None
-    is_pp_tsm = any(key.startswith("backbone.bb_") for key in weights)
+    is_pp = any(key.startswith("backbone.bb_") for key in weights)
+    # The shift has no weights, so only the name tells TSN from TSM.
+    named = {name.upper() for name in re.findall(_NETWORK, telling_name(path, _NETWORK))}
+    network = "TSN" if named == {"TSN"} else "TSM"
     return Findings(
-        peer="PaddleVideo (PP-TSM)" if is_pp_tsm else "PaddleVideo (TSM)",
+        peer=f"PaddleVideo ({'PP-' * is_pp}{network})",
         # Paddle stores a linear layer as [in, out].
         weights={key: w.T if w.ndim == 2 else w for key, w in weights.items()},
-        rules=_PP_TSM_RULES if is_pp_tsm else _TSM_RULES,
-        shift="past_first",
+        rules=_PP_TSM_RULES if is_pp else _TSM_RULES,
+        shift="past_first" if network == "TSM" else "none",
         shift_div="num_segments",
         sampling="dense" if "dense" in path.name else "uniform" if "uniform" in path.name else None,
-        architecture={"leaky_relu": is_pp_tsm},
+        architecture={"leaky_relu": is_pp and network == "TSM"},
+        guess="" if len(named) == 1 else "a shift (for TSN, put TSN in the file's name)",
     )

@@ -5,9 +5,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import Findings, Rule, mobilenet_layer, wrapped_blocks
+from tsm.checkpoints.peers.findings import (
+    Findings,
+    Rule,
+    mobilenet_layer,
+    telling_name,
+    wrapped_blocks,
+)
 from tsm.errors import TSMError
 
+IMAGENET_CLASSES = 1000
 _STAGE_DEPTHS = (1, 2, 3, 4, 3, 3, 1)
 _BLOCKS = [(stage, index) for stage, depth in enumerate(_STAGE_DEPTHS) for index in range(depth)]
 _NON_LOCAL = {"theta": "query", "phi.0": "key", "g.0": "value", "W.0": "out", "W.1": "norm"}
@@ -34,6 +41,8 @@ _RULES: list[Rule] = [
 
 def read(path: Path, weights: dict[str, Tensor]) -> Findings | None:
     if "features.18.1.weight" in weights:
+        if any(tensor.shape == (IMAGENET_CLASSES,) for tensor in weights.values()):
+            raise TSMError("it is ImageNet's MobileNetV2, which was trained without a shift")
         return Findings(
             peer="the paper's online demo",
             weights=weights,
@@ -46,7 +55,7 @@ def read(path: Path, weights: dict[str, Tensor]) -> Findings | None:
 
     blocks = wrapped_blocks(weights, _RULES)
     # Only the name holds the settings. Training puts it on the folder of a ckpt.pth.tar.
-    name = next((part for part in (path.name, path.resolve().parent.name) if _is_named(part)), "")
+    name = telling_name(path, r"_segment\d+_")
     segments, div = (re.search(rf"_{setting}(\d+)_", name) for setting in ("segment", "shift"))
     return Findings(
         peer="the paper's code",
@@ -59,10 +68,6 @@ def read(path: Path, weights: dict[str, Tensor]) -> Findings | None:
         sampling=None if not name else "dense" if "_dense" in name else "uniform",
         architecture={"temporal_pool": any(".layer2.net." in key for key in weights)},
     )
-
-
-def _is_named(name: str) -> bool:
-    return bool(re.search(r"_segment\d+_", name))
 
 
 def _without_redundant_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -44,6 +44,8 @@ class _Mapping:
 def read_checkpoint(path: Path) -> dict[Any, Any]:
     if not path.is_file():
         raise TSMError(f"there is no checkpoint file {path}")
+    if path.suffix.lower() in (".onnx", ".safetensors"):
+        raise TSMError(f"cannot import {path}: give the .pth or .pdparams file that training wrote")
     try:
         content = _read_paddle(path) if path.suffix == ".pdparams" else _read_torch(path)
     except Exception as error:  # a damaged pickle can fail in any way
