@@ -73,7 +73,7 @@ def test_a_clip_of_another_length_is_refused_even_if_it_divides(shape):
         ({"shift_blocks": "layer1"}, "shift_blocks must be 'alternate', or a list"),
         ({"shift_blocks": ["layer"]}, "shift_blocks.*layer1.0"),
         ({"non_local": ["layer2.1"]}, "non_local.*layer2.1"),
-        ({"non_local": True, "non_local_affinity": "cosine"}, "dot_product, got 'cosine'"),
+        ({"non_local": True, "non_local_affinity": "cosine"}, "dot_product, not 'cosine'"),
         ({"backbone": "mobilenetv2_050", "non_local": True}, "non_local needs a ResNet"),
         ({"backbone": "mobilenetv2_050", "temporal_pool": True}, "temporal_pool needs a ResNet"),
         ({"backbone": "mobilenetv2_050", "leaky_relu": True}, "leaky_relu needs a ResNet"),

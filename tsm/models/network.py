@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from tsm.config import require_choice
 from tsm.errors import ArgumentError
 from tsm.models.backbone import create_backbone, use_im2col_stem
 from tsm.models.fused import describe_path, frame_features
@@ -73,6 +74,10 @@ class TSM(nn.Module):
             raise ArgumentError(f"shift must be one of {', '.join(STEPS)}, none, got {shift!r}")
         if stem not in ("conv", "im2col"):
             raise ArgumentError(f"stem must be conv or im2col, got {stem!r}")
+        require_choice("non_local_affinity", non_local_affinity, Affinity)
+        switches = {"temporal_pool": temporal_pool, "leaky_relu": leaky_relu, "fused": fused}
+        for name, switch in switches.items():
+            require_choice(name, switch, bool)
         if not 0 <= dropout < 1:
             raise ArgumentError(f"dropout must be at least 0 and below 1, got {dropout}")
 

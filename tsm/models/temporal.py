@@ -5,7 +5,7 @@ Each is one more named child of a stage, so the blocks keep their names and thei
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from timm.models.resnet import ResNet
 from torch import Tensor, nn
@@ -77,9 +77,6 @@ def add_non_local(
 ) -> list[str]:
     """Puts a `NonLocal` after each of `blocks`, or where the paper does. Returns their names."""
     _require_resnet(backbone, "non_local")
-    if affinity not in get_args(Affinity):
-        choices = ", ".join(get_args(Affinity))
-        raise ArgumentError(f"non_local_affinity must be one of {choices}, got {affinity!r}")
     known = list(residual_blocks(backbone))
     wanted = [name for name in PAPER_NON_LOCAL if name in known] if blocks is True else blocks
     names = select_blocks("non_local", wanted, known)
