@@ -18,6 +18,7 @@ NAMES = ["wave, then bow", "3 point shot", "café"]
         ("a.csv", "2.0;café\n0.0;wave, then bow\n1.0;3 point shot\n"),
         ("a.csv", "2E+00;café\n0E+00;wave, then bow\n1.00E+00;3 point shot\n"),
         ("a.json", '{"café": 2.0, "wave, then bow": 0.0, "3 point shot": 1.0}'),
+        ("a.txt", "\uff11 wave, then bow\n2 3 point shot\n3 café\n"),
         ("a.json", '["wave, then bow", "3 point shot", "cafe\u0301"]'),
         ("a.JSON", '{"café": "2", "wave, then bow": 0, "3 point shot": "1"}'),
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 from tsm.errors import TSMError
 
 # 3, as pandas, NumPy and spreadsheets also write it: 3.0 and 3.00E+00.
-WHOLE_NUMBER = r"[0-9]{1,9}(?:\.0+)?|[0-9](?:\.[0-9]+)?[eE]\+0[0-8]"
+WHOLE_NUMBER = r"\d{1,9}(?:\.0+)?|\d(?:\.\d+)?[eE]\+0[0-8]"
 # Control characters, bytes of a file name that are not UTF-8, and what else XML forbids.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
