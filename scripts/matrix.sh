@@ -46,7 +46,7 @@ demo() {
 }
 
 tests() {
-    "$python" -m pytest -n auto "${pytest_arguments[@]}"
+    "$python" -m pytest "${pytest_arguments[@]}"
 }
 
 versions() {
