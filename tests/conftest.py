@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="compile every kernel variant")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow tests")
 
 
 @pytest.hookimpl(wrapper=True)
