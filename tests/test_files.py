@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,12 +57,17 @@ def start_another_run(out):
         pass
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model") / "m.safetensors", classes=["a", "b"])
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, model):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data/a").mkdir(parents=True)
     write_timed_video(tmp_path / "data/a/v.mkv", noise(4), range(4))
-    write_model(tmp_path / "m.safetensors")
+    shutil.copy(model, tmp_path)
     return tmp_path
 
 
@@ -106,7 +112,13 @@ def test_a_name_may_be_given_twice_and_a_sheet_gets_its_folder(project):
 
 
 @pytest.mark.parametrize(
-    "command", ["prepare data out", "demo --out out", "train data --out out --resume"]
+    "command",
+    [
+        "prepare data out",
+        "demo --out out",
+        "train data --out out --resume",
+        "evaluate m.safetensors data --out out",
+    ],
 )
 def test_a_folder_that_another_command_writes_is_left_alone(command, project, temporary, capsys):
     with writer(project / "out"):

@@ -33,6 +33,12 @@ def write_font(path, character):
     return str(path)
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "m.safetensors"
+    return write_model(path, classes=[CHINESE + digit for digit in "123"])
+
+
 @pytest.fixture
 def installed(monkeypatch):
     files, manager = [], font_manager.fontManager
@@ -55,7 +61,7 @@ def test_each_character_gets_a_font_that_has_it(installed, tmp_path, caplog):
     [("timeline", ".mp4"), ("timeline", ".png"), ("inspect", ".png")],
 )
 def test_a_label_is_drawn_in_an_installed_font_or_else_with_a_notice(
-    command, suffix, installed, tmp_path, caplog
+    command, suffix, installed, model, tmp_path, caplog
 ):
     def draw(name):
         (out := tmp_path / name / f"1{suffix}").parent.mkdir()
@@ -66,7 +72,6 @@ def test_a_label_is_drawn_in_an_installed_font_or_else_with_a_notice(
     data = tmp_path / "data"
     (data / CHINESE).mkdir(parents=True)
     video = write_timed_video(data / CHINESE / "v.mkv", noise(4), range(4))
-    model = write_model(tmp_path / "m.safetensors", classes=[CHINESE + n for n in "123"])
     boxes = draw("before")
     assert caplog.text.count(f"No installed font has {CHINESE}") == 1
     caplog.clear()

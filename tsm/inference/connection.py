@@ -4,6 +4,7 @@ import errno
 import re
 import ssl
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,6 +26,9 @@ _PROTOCOLS = ",".join([*SCHEMES, "crypto", "httpproxy", "tls"])
 # PyAV's wheels look only where Red Hat keeps them.
 _DEBIAN_CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 TIMEOUT_SECONDS = 10
+
+# Any URL may lead on to TLS, so each is given its options.
+warnings.filterwarnings("ignore", "The demuxer did not use these options", module=__name__)
 
 
 class Interrupted(Exception):
