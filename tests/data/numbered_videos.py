@@ -52,7 +52,9 @@ def assert_shows(frames, numbers, gray=False):
     assert np.abs(colours - [grid(number, gray) for number in numbers]).max() <= 8
 
 
-def write_video(path, numbers, codec="libx264", *, options=None, draw=picture, turn=None, mux=None):
+def write_video(
+    path, numbers, codec="libx264", *, options=None, draw=picture, turn=None, mux=None, **stream_has
+):
     """Encode at 25 frames a second, by default with a key frame every 12 and B-frames."""
     defaults = {
         "libx264": {"x264-params": "scenecut=0:b-adapt=0", "preset": "veryfast", "qp": "15"},
@@ -63,12 +65,14 @@ def write_video(path, numbers, codec="libx264", *, options=None, draw=picture, t
         stream = container.add_stream(codec, 25, options={"g": "12", **defaults, **(options or {})})
         stream.height, stream.width = draw(0).shape[:2]
         stream.codec_context.thread_count = 1
+        for name, value in stream_has.items():
+            setattr(stream.codec_context, name, value)
         if turn:
             degrees, mirror = turn
             stream.set_display_rotation(degrees, hflip=mirror)
         for number in numbers:
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(draw(number)), "rgb24")
-            container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
+            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt, threads=1)))
         container.mux(stream.encode(None))
     return path
 
@@ -88,3 +92,16 @@ def decode_in_order(path):
         return np.stack(
             [f.to_ndarray(format="rgb24", threads=1) for f in container.decode(video=0)]
         )
+
+
+def damage(path, start, noise=bytes(400)):
+    """Overwrite the file from byte `start` on."""
+    with Path(path).open("r+b") as file:
+        file.seek(start)
+        file.write(noise)
+
+
+def textured(number):
+    """As `picture`, with grain that makes packets as large as a camera's."""
+    grain = np.random.default_rng(number).integers(-6, 7, (48, 64, 1))
+    return (picture(number) + grain).astype(np.uint8)

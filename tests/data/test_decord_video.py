@@ -10,13 +10,17 @@ from tsm.errors import TSMError, VideoError
 needs_decord = pytest.mark.skipif(not find_spec("decord"), reason="needs decord")
 
 REFUSED = [
+    "all_marked_key.avi",
     "animation.gif",
     "av1.mp4",
+    "crop_left.mp4",
     "h264.ts",
     "h264_open_gop.mp4",
     "hevc.mp4",
+    "intra_refresh_cut.ts",
     "joined_midway.ts",
     "mpeg2.mpg",
+    "palette.avi",
     "trimmed_edit_list.mp4",
     "xvid_packed.avi",
 ]

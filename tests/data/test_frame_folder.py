@@ -3,6 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tests.data.numbered_videos import assert_shows, picture
+from tsm.data.flow import read_inputs
 from tsm.data.readers import open_video
 from tsm.errors import VideoError
 
@@ -21,6 +22,55 @@ def test_numeric_order(pattern, first, tmp_path):
     assert_shows(video.read(range(12)), range(12))
 
 
+@pytest.mark.parametrize(
+    "stems",
+    [
+        "0.0 0.25 0.5 0.75 1.0 1.25 9.5 10.0 10.25",
+        "0 0.04 0.08 0.12 0.16 0.2 1",
+        "10.0 10.25 10.5 10.75",
+        "t0,5s t0,75s t1s",
+        "take2.5 take2.10 take2.15",
+        "take2.1 take2.6 take2.11",
+        "-10 -2 -1",
+        "t_-1.5 t_-1.25 t_-0.5 t_0.0 t_0.5",
+        "frame--2 frame--1 frame-0 frame-1",
+        "clip_-001 clip_-002",
+        "1700000000.9 1700000000.95 1700000001.0",
+        "2024-01-31T23.59.59 2024-01-31T23.59.59.5 2024-02-01T00.00.00",
+        "2024-01-31_23-59-59 2024-01-31_23-59-59.25 2024-01-31_23-59-59.5 2024-02-01_00-00-00",
+        "0h00m59.5s 0h00m59.75s 0h01m00s",
+        "31-01-2024_09-59-59 31-01-2024_10-00-00",
+    ],
+)
+def test_names_that_are_times(stems, tmp_path):
+    write_frames(tmp_path, [f"{stem}.png" for stem in stems.split()])
+    video = open_video(tmp_path)
+    assert_shows(video.read(range(len(video))), range(len(stems.split())))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        "flow_x_{} flow_y_{}",
+        "x_{} y_{}",
+        "u{} v{}",
+        "flowX_{} flowY_{}",
+        "{}_u {}_v",
+        "flow_x_{} flow_y_{} flow_i_{}",
+    ],
+)
+def test_rgb_frames_beside_their_flow(others, tmp_path):
+    for level, pattern in enumerate(others.split(), 1):
+        for number in range(3):
+            Image.new("L", (64, 48), 10 * level).save(tmp_path / f"{pattern.format(number)}.png")
+    assert open_video(tmp_path).is_flow
+    write_frames(tmp_path, [f"img_{number}.jpg" for number in range(4)])
+    video = open_video(tmp_path)
+    assert not video.is_flow
+    assert_shows(video.read(range(len(video))), range(4))
+    assert read_inputs(video, range(4), 5, lambda _: [0])[:, 0, 0, :2].tolist() == [[10, 20]] * 5
+
+
 def test_litter_is_ignored(tmp_path):
     write_frames(tmp_path, ["1.jpg", "2.jpg", "cover.jpg"])
     for name in ["._1.jpg", ".DS_Store", "Thumbs.db", "3.txt"]:
@@ -34,6 +84,9 @@ def test_litter_is_ignored(tmp_path):
     [
         ([], "no numbered"),
         (["img_1.jpg", "flow_x_1.jpg"], "different series"),
+        (["img_1.jpg", "flower_1.jpg"], "different series"),
+        (["31-01-2024_23-59.jpg", "01-02-2024_00-00.jpg"], "do not sort by time"),
+        (["12.59.59 PM.jpg", "1.00.00 PM.jpg"], "do not sort by time"),
         (["1.jpg", "01.png"], "same number"),
     ],
 )

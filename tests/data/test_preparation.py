@@ -10,6 +10,7 @@ from tests.data.numbered_videos import (
     MANIFEST,
     PLAYABLE,
     assert_shows,
+    damage,
     picture,
     write_video,
 )
@@ -161,6 +162,36 @@ def test_no_name_leads_out_of_the_prepared_folder(name, out):
     assert (out / prepared_name(name)).resolve().parents[1] == out.resolve() / "elsewhere"
 
 
+@pytest.mark.parametrize("noise", [bytes(400), b"\x55"])
+def test_a_damaged_copy_is_redone(noise, prepare, out):
+    prepare()
+    file = out / "test/b/1.MOV.frames"
+    whole = file.read_bytes()
+    damage(file, 700, noise)
+    assert "2 videos are up to date" in prepare()[1] and file.read_bytes() == whole
+
+
+def test_a_copy_without_checksums_is_kept_unless_zeroed_or_washed_out(prepare, out):
+    prepare()
+    file = out / "test/b/1.MOV.frames"
+    old = file.read_bytes().replace(b'"checksums"', b'"elsewhere"')
+    washed_out = old.replace(b'"hdr": false', b'"hdr":  true')
+    for content, kept in (old, 3), (old[:300] + bytes(99) + old[399:], 2), (washed_out, 2):
+        file.write_bytes(content)
+        assert f"{kept} videos are up to date" in prepare()[1]
+
+
+@pytest.mark.parametrize("length", [0, 40])
+def test_a_cut_list_names_the_remedy_which_works(length, prepare, out):
+    prepare()
+    whole = (out / "prepared.json").read_bytes()
+    (out / "prepared.json").write_bytes(whole[:length])
+    with pytest.raises(TSMError, match=r"prepared\.json: cut short or damaged; run `tsm prepare`"):
+        read_catalog(out)
+    assert "3 videos are up to date" in prepare()[1]
+    assert (out / "prepared.json").read_bytes() == whole
+
+
 def test_damage_and_newer_versions_are_named(prepare, out):
     prepare()
     file = out / "test/b/1.MOV.frames"
@@ -168,7 +199,7 @@ def test_damage_and_newer_versions_are_named(prepare, out):
     for content, message in [
         *((whole[:length], "cut short") for length in (5, 100, -1)),
         (whole[-250:], "cut short"),
-        (bytes(100) + whole[100:], "cannot read the image"),
+        (bytes(100) + whole[100:], "damaged; run `tsm prepare` again"),
         (whole.replace(b'"version": 1', b'"version": 2'), "version 2. Upgrade"),
     ]:
         file.write_bytes(content)

@@ -4,6 +4,7 @@ import tracemalloc
 import av
 import numpy as np
 import pytest
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +19,9 @@ from tests.data.numbered_videos import (
     write_video,
 )
 from tsm.data import pyav_video
+from tsm.data.images import encode_jpeg
 from tsm.data.readers import open_video
+from tsm.data.video import has_video_suffix
 from tsm.errors import VideoError
 
 OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}
@@ -60,12 +63,139 @@ def test_odd_file(name):
         assert video.read([index])[0].equal(frames[index]), index
 
 
-@given(st.sampled_from(PLAYABLE), st.data())
-def test_any_frames_of_any_odd_file(name, data):
-    entry = MANIFEST[name]
-    indices = data.draw(st.lists(st.integers(0, entry["frames"] - 1), min_size=1, max_size=8))
-    frames = open_video(FIXTURES / name).read(indices)
-    assert_shows(frames, [entry["indices"][index] for index in indices], entry["gray"])
+@pytest.mark.parametrize("name", PLAYABLE)
+def test_any_set_of_frames_equals_the_same_of_a_whole_read(name):
+    video, random = open_video(FIXTURES / name), np.random.default_rng(0)
+    whole = video.read(range(len(video)))
+    near_keys = (video._index.keys["frame"][:, None] + np.arange(-2, 6)).ravel() % len(video)
+    for pool in [np.arange(len(video)), near_keys] * 4:
+        indices = random.choice(pool, size=random.integers(2, 12))
+        assert video.read(indices).equal(whole[indices]), indices
+
+
+def test_xvid_stub_that_is_marked_as_a_key():
+    indices, numbers = [0, 4, 6, 15, 16, 19, 27], MANIFEST["xvid_packed.avi"]["indices"]
+    frames = open_video(FIXTURES / "xvid_packed.avi").read(indices)
+    assert_shows(frames, [numbers[index] for index in indices])
+
+
+@pytest.mark.parametrize("suffix", [".avi", ".mkv"])
+def test_title_that_is_not_utf8(suffix, tmp_path):
+    path = tmp_path / f"a{suffix}"
+    with av.open(FIXTURES / "mjpeg.avi") as old, av.open(path, "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        new.metadata["title"] = stream.metadata["title"] = "cafe_"
+        packet = next(old.demux(video=0))
+        packet.stream = stream
+        new.mux(packet)
+    assert b"cafe_" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe_", "café ".encode("latin-1")))
+    assert_reads_exactly(path, [0])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "every"),
+    [
+        ("a.avi", "wmv2", 1),
+        ("a.avi", "flv", 5),
+        ("a.mov", "qtrle", 1),
+        ("a.mp4", "libx264", 1),
+        ("a.mp4", "libx264", 5),
+        ("a.mkv", "libx265", 5),
+        ("a.webm", "libvpx", 1),
+        ("a.webm", "libvpx", 5),
+    ],
+)
+def test_false_key_flags(name, codec, every, tmp_path):
+    def mark(packets):
+        for packet in packets[::every]:
+            packet.is_keyframe = True
+        return packets
+
+    pixels = "rgb24" if codec == "qtrle" else "yuv420p"
+    whole = write_video(tmp_path / f"whole_{name}", range(26), codec, pix_fmt=pixels)
+    assert_reads_exactly(remux(whole, tmp_path / name, mark), range(26))
+
+
+def test_palette_that_changes_midway(tmp_path):
+    colours = np.array([[255, 200, 40, 40], [255, 40, 180, 60]], np.uint8)
+    with av.open(tmp_path / "a.avi", "w") as container:
+        stream = container.add_stream("rawvideo", 25, width=16, height=16, pix_fmt="pal8")
+        for number in range(8):
+            palette = colours[[number // 4] * 256]
+            frame = av.VideoFrame.from_ndarray((np.zeros((16, 16), np.uint8), palette), "pal8")
+            container.mux(stream.encode(frame))
+    frames = open_video(tmp_path / "a.avi").read([2, 6])
+    assert frames[:, 0, 0].tolist() == colours[:, 1:].tolist()
+
+
+def test_codec_settings_that_change_midway(tmp_path):
+    parts = [
+        write_video(tmp_path / "a.flv", range(24)),
+        write_video(tmp_path / "b.flv", range(24, 60), options={"coder": "cavlc"}),
+    ]
+
+    def join(packets):
+        with av.open(parts[1]) as second:
+            more = [packet for packet in second.demux(video=0) if packet.size]
+            settings = second.streams.video[0].codec_context.extradata
+        side_data = PacketSideData(
+            packet_sidedata_type_from_literal("new_extradata"), len(settings)
+        )
+        side_data.update(settings)
+        more[0].set_sidedata(side_data)
+        for packet in more:
+            packet.pts, packet.dts = packet.pts + 960, packet.dts + 960
+        return packets + more
+
+    assert_reads_exactly(remux(parts[0], tmp_path / "joined.flv", join), range(60))
+
+
+@pytest.mark.parametrize(("codec", "editor"), [("libx264", "h264"), ("libx265", "hevc")])
+@pytest.mark.parametrize("margins", [(6, 0, 0, 0), (0, 10, 0, 0), (18, 2, 14, 14)])
+def test_crop_in_the_bitstream(codec, editor, margins, tmp_path):
+    left, top, right, bottom = margins
+    right, bottom = right + -(left + right) % 16, bottom + -(top + bottom) % 16
+    padding = (top, bottom), (left, right), (0, 0)
+    whole = write_video(
+        tmp_path / f"whole.{editor}", range(3), codec, draw=lambda n: np.pad(picture(n), padding)
+    )
+    crop = f"crop_left={left}:crop_top={top}:crop_right={right}:crop_bottom={bottom}"
+    with av.open(whole) as container, (tmp_path / f"a.{editor}").open("wb") as file:
+        edit = av.BitStreamFilterContext(f"{editor}_metadata={crop}", container.streams.video[0])
+        file.writelines(bytes(new) for old in container.demux() for new in edit.filter(old))
+    frames = open_video(file.name).read(range(3)).numpy()
+    inner = decode_in_order(whole)[:, top : top + 48, left : left + 64]
+    assert frames.shape == inner.shape and np.abs(frames - inner.astype(int)).mean() < 1
+
+
+@pytest.mark.parametrize("suffix", [".ts", ".mkv", ".mp4", ".avi", ".264"])
+@pytest.mark.parametrize(("cut", "first"), [(0, 0), (5, 15), (25, 39), (37, 63)])
+def test_intra_refresh(suffix, cut, first, tmp_path):
+    """The key at 48 is numbered 0, so a recording that starts there is whole only with the next."""
+    options = {"x264-params": "intra-refresh=1:scenecut=0:bframes=0"}
+    whole = write_video(tmp_path / "whole.ts", range(76), options=options)
+    video = open_video(remux(whole, tmp_path / f"cut{suffix}", lambda packets: packets[cut:]))
+    expected = decode_in_order(whole)[-len(video) :]
+    assert len(video) >= 76 - first
+    assert np.array_equal(video.read(range(len(video))), expected)
+    for index in range(0, len(video), 4):
+        assert np.array_equal(video.read([index])[0], expected[index]), index
+
+
+@pytest.mark.parametrize("name", ["a.mjpeg", "a.MJPG"])
+@pytest.mark.parametrize("part", [b"", b"\r\n--cam\r\nContent-Type: image/jpeg\r\n\r\n"])
+def test_motion_jpeg(name, part, tmp_path):
+    jpegs = [part + encode_jpeg(picture(number), 95) for number in range(5)]
+    (tmp_path / name).write_bytes(b"".join(jpegs).lstrip())
+    assert has_video_suffix(name)
+    assert_reads_exactly(tmp_path / name, range(5))
+
+
+def test_a_photo_is_no_video(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encode_jpeg(picture(0), 95))
+    with pytest.raises(VideoError, match="not a video"):
+        open_video(tmp_path / "a.jpg")
 
 
 def test_real_files_match_decoding_in_order(external_data):
@@ -84,6 +214,7 @@ def test_real_files_match_decoding_in_order(external_data):
     ("name", "seconds"),
     [
         ("audio_first.mp4", 2),
+        ("clock_past_100_hours.mkv", 2),
         ("h264.mkv", 3.003),
         ("joined_midway.ts", 3),
         ("late_start.mp4", 2),
@@ -101,6 +232,7 @@ def test_duration(name, seconds):
     [
         ("raw.h264", "libx264", None),
         ("raw_open_gop.h264", "libx264", OPEN_GOP),
+        ("raw.265", "libx265", None),
         ("raw.hevc", "libx265", None),
         ("h264_b_frames.avi", "libx264", None),
         ("mpeg4_b_frames.avi", "mpeg4", B_FRAMES),
@@ -217,8 +349,10 @@ def test_cut_transport_stream_is_a_shorter_video(packets, tmp_path):
 def test_transport_stream_with_lost_packets(tmp_path):
     data = (FIXTURES / "h264.ts").read_bytes()
     (tmp_path / "lossy.ts").write_bytes(data[: 188 * 40] + data[188 * 45 :])
+    video = open_video(tmp_path / "lossy.ts")
+    assert len(video) == MANIFEST["h264.ts"]["frames"]
     with pytest.raises(VideoError, match=r"lossy\.ts: .*damaged"):
-        open_video(tmp_path / "lossy.ts")
+        video.read(range(len(video)))
 
 
 def test_damage_is_reported_and_spares_other_frames(tmp_path):

@@ -2,9 +2,9 @@
 
 import mmap
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 
+import av
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
@@ -12,6 +12,7 @@ from av.video.stream import VideoStream
 # These have no table of their packets, so damage takes some away, or changes their times.
 LOSING_FORMATS = ("flv", "matroska", "mpegts")
 FLV_TAGS = (8, 9, 18)  # sound, picture and script
+TRANSPORT_LAYOUTS = ((188, 0), (192, 4), (204, 0))  # a packet's size, and its header's place
 GIF_TRAILER = b"\x00;"
 MATROSKA_SEGMENT, MATROSKA_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 MATROSKA_SIMPLE_BLOCK = b"\xa3"
@@ -50,28 +51,27 @@ def is_cut(path: Path, container: InputContainer, stream: VideoStream, packets: 
     return "matroska" in formats and (_segment_end(head) or 0) > size
 
 
-def mark_damage(path: Path, container: InputContainer, packets: np.ndarray, end: float) -> float:
-    """Sets `damaged` on the packets next to a loss.
-
-    Takes the pts at which the header says that the file ends. Returns the same if the last packets
-    are lost, or else 0.
-    """
-    damaged, pts, name = packets["damaged"], packets["pts"], container.format.name.split(",")[0]
+def mark_damage(path: Path, container: InputContainer, packets: np.ndarray) -> float:
+    """Sets `damaged` on the packets before a loss. Returns the last pts of a lost end, or 0."""
+    damaged, pts, positions = packets["damaged"], packets["pts"], packets["pos"]
+    name, end = container.format.name.split(",")[0], 0.0
     if name == "mpegts":
         damaged[1:] |= damaged[:-1].copy()  # FFmpeg flags the packet before the broken one
-    elif name == "mov":
-        with _mapped(path) as data:
-            if share := _readable_share_of_fragments(data):
-                damaged[-1] = True
-                return float(pts[0] + (pts.max() - pts[0]) / share)
-    # A gap alone may be a variable frame rate.
-    elif name in ("flv", "matroska") and (gaps := missing_after(np.r_[np.sort(pts), end])).any():
-        with _mapped(path) as data:
-            for at in (
-                _flv_breaks(data, packets["pos"]) if name == "flv" else _matroska_breaks(data)
-            ):
-                last = max(np.searchsorted(packets["pos"], at) - 1, 0)
-                damaged[last] |= gaps[max(last - MAX_REORDER, 0) : last + MAX_REORDER].any()
+    # A gap in time alone may be a variable frame rate, so the bytes around it have to decide.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if name == "mov" and (share := _readable_share_of_fragments(data)):
+            damaged[-1], end = True, pts[0] + (pts.max() - pts[0]) / share
+        elif name in ("flv", "mpegts"):
+            is_chain = _is_flv_chain if name == "flv" else _is_transport_chain
+            for i in np.flatnonzero(missing_after(packets["dts"])):
+                start, stop = positions[i : i + 2].tolist()
+                damaged[i] |= 0 < start < stop and not is_chain(data, start, stop)
+        elif name == "matroska":
+            end = (container.duration or 0) / av.time_base / (container.streams[0].time_base or 1)
+            gaps = missing_after(np.r_[np.sort(pts), end])
+            for position in _matroska_breaks(data) if gaps.any() else ():
+                i = max(np.searchsorted(positions, position) - 1, 0)
+                damaged[i] |= gaps[max(i - MAX_REORDER, 0) : i + MAX_REORDER].any()
     if damaged.any() and name in LOSING_FORMATS and len(packets) > 2:
         # A timestamp that is far from both its neighbours was hit itself.
         steps = np.abs(np.diff(pts.astype(float)))
@@ -79,7 +79,7 @@ def mark_damage(path: Path, container: InputContainer, packets: np.ndarray, end:
         for hit in 1 + np.flatnonzero(is_far[:-1] & is_far[1:]):
             damaged[hit - 1 : hit + 1] = True
             packets[["pts", "key", "hidden"]][hit] = pts[hit - 1], False, True
-    return end if damaged[-1] and name in ("flv", "matroska") else 0
+    return end if damaged[-1] else 0
 
 
 def missing_after(times: np.ndarray) -> np.ndarray:
@@ -87,11 +87,6 @@ def missing_after(times: np.ndarray) -> np.ndarray:
     steps = np.diff(times.astype(float))
     usual = steps[steps <= 1.5 * np.median(steps)].mean() if len(steps) else 0
     return (np.rint(steps / max(usual, 1)) - 1).clip(0, 2**31).astype(np.int64)
-
-
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _readable_share_of_fragments(data: mmap.mmap) -> float | None:
@@ -106,13 +101,21 @@ def _readable_share_of_fragments(data: mmap.mmap) -> float | None:
     return start / len(data) if is_fragmented and data.find(b"mfhd", start + 16) > 0 else None
 
 
-def _flv_breaks(data: mmap.mmap, positions: np.ndarray) -> Iterator[int]:
-    """Where the tags that follow one packet do not lead to the next."""
-    for start, following in pairwise(positions.tolist()):
-        while start < following and data[start] in FLV_TAGS:
-            start += 15 + int.from_bytes(data[start + 1 : start + 4])
-        if start != following:
-            yield following
+def _is_flv_chain(data: mmap.mmap, start: int, stop: int) -> bool:
+    """Whether the tags from one packet on lead to the next."""
+    while start < stop and data[start] in FLV_TAGS:
+        start += 15 + int.from_bytes(data[start + 1 : start + 4])
+    return start == stop
+
+
+def _is_transport_chain(data: mmap.mmap, start: int, stop: int) -> bool:
+    """Whether the stream's transport packets count up from one of its frames to the next."""
+    for size, offset in TRANSPORT_LAYOUTS:
+        heads = [int.from_bytes(data[i : i + 4]) for i in range(start + offset, stop + 5, size)]
+        if (stop - start) % size == 0 and all(head >> 24 == 0x47 for head in heads):
+            own = [head & 15 for head in heads if not (head ^ heads[0]) & 0x1FFF00]
+            return bool((np.diff(own) % 16 <= 1).all())
+    return False
 
 
 def _matroska_breaks(data: mmap.mmap) -> Iterator[int]:

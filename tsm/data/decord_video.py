@@ -5,8 +5,9 @@ from types import ModuleType
 
 import numpy as np
 import torch
+from av.codec.context import Flags
 
-from tsm.data.packet_index import PacketIndex
+from tsm.data.packet_index import LOST, PacketIndex
 from tsm.data.pyav_video import PyAVVideo
 from tsm.data.rgb import display_matrix
 from tsm.data.video_file import open_stream
@@ -26,6 +27,8 @@ class DecordVideo(PyAVVideo):
             raise self._refusal(weakness)
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
+        if self._index.by_table or LOST in self._index.frame_packets:
+            raise self._refusal("a damaged video")
         decord = _import_decord()
         try:
             # One reader a read: a kept one decodes ahead without bound, and hangs after a fork.
@@ -64,9 +67,12 @@ def _known_weakness(path: Path, index: PacketIndex) -> str | None:
             return "a video whose timestamps do not give its order"
         if not index.strict or not np.array_equal(index.keys["frame"], index.keys["packet"]):
             return "a trimmed video or one with open GOPs"
+        stream.codec_context.flags &= ~Flags.unaligned  # as decord decodes
         first_frame = next(container.decode(stream), None)
         if first_frame is None:
             return "this file"
+        if first_frame.width != index.width:
+            return "a video that is cropped at the left"
         a, b, c, d = display_matrix(first_frame)
         is_mirrored, is_turned = a * d < b * c, b != 0 or a < 0
         if is_mirrored or (is_turned and format_name != "mov"):

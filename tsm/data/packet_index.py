@@ -94,13 +94,13 @@ def build_index(path: Path, intact: np.ndarray | None = None) -> PacketIndex:
         start = (container.start_time or 0) / av.time_base
         if claimed - start > 3600 * MAX_HOURS or len(stream.index_entries) > MAX_FRAMES:
             raise _too_long(path)
-        table = stream.index_entries
-        listed = len(table) if is_avi and not by_table else 0
-        last_listed = listed and (table[-1].timestamp, table[-1].pos + 8)  # past the chunk's header
+        listed = len(stream.index_entries) if is_avi and not by_table else 0
+        last_listed = (listed, stream.index_entries[-1].timestamp) if listed else (0, 0)
         packets, last_duration = _scan(path, container, stream)
+        if container.format.name == "mpjpeg":  # whose parts need not give their length
+            packets["damaged"] = False
         is_short = is_cut(path, container, stream, len(packets))
-        found = packets[["dts", "pos"]][listed - 1 : listed].tolist()
-        if listed and not is_short and found != [last_listed]:
+        if listed and not is_short and (len(packets), *packets["dts"][-1:]) < last_listed:
             return build_index(path, packets["pos"])
         if is_short or packets["damaged"][-1:].any():
             raise VideoError(f"{path}: the file is cut short; copy or download it again")
@@ -108,7 +108,7 @@ def build_index(path: Path, intact: np.ndarray | None = None) -> PacketIndex:
             packets["damaged"] |= ~np.isin(packets["pos"], intact)
         if not (packets["key"].any() and codec.width and codec.height):
             raise _no_picture(path)
-        end = mark_damage(path, container, packets, claimed / (stream.time_base or 1))
+        end = mark_damage(path, container, packets)
 
         strict, unique_pts = bool((packets["recovery"] == CLOSED).all()), _has_unique_pts(packets)
         reopen = partial(open_stream, path, strict=strict, by_table=by_table)
@@ -336,9 +336,12 @@ def _with_lost_frames(
     may_lack_packets: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Marks the frames that depend on damage, and fills the gaps near them with `LOST` ones."""
-    starts = keys["packet"][np.searchsorted(keys["frame"], np.arange(len(frames)), "right") - 1]
-    damaged = np.flatnonzero(packets["damaged"])
-    is_lost = damaged.searchsorted(starts) < damaged.searchsorted(frames, "right")
+    numbers, damaged = np.arange(len(frames)), np.flatnonzero(packets["damaged"])
+    key = keys[np.searchsorted(keys["frame"], numbers, "right") - 1]
+    depends = damaged.searchsorted(key["packet"]) < damaged.searchsorted(frames, "right")
+    is_lost = (
+        np.maximum.accumulate(np.where(depends, numbers, -1)) >= key["frame"]
+    )  # to the next key
     is_near = np.convolve(is_lost, np.ones(2 * MAX_REORDER + 1))[MAX_REORDER:-MAX_REORDER] > 0
     edges = np.r_[times, max(end, times[-1] + 1)]
     counts = 1 + missing_after(edges) * np.r_[is_near[:-1] & may_lack_packets, True]

@@ -13,7 +13,6 @@ from av.video.reformatter import (
     VideoReformatter,
 )
 from av.video.stream import VideoStream
-from PIL import Image, ImageFilter
 
 HDR_TRANSFERS = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
 # FFmpeg's scaler refuses any other colour matrix of H.273.
@@ -22,11 +21,11 @@ YCGCO, BT2020_CONSTANT_LUMINANCE = 8, 10
 
 WHITE_NITS, PEAK_NITS = 203, 1000  # of paper and of highlights, by ITU-R BT.2408
 KNEE = 0.3  # the share of white up to which light is left as it is
-BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593])
+BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 BT2020_TO_BT709 = np.array(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
-TABLE_SIDE = 52  # every fifth of the 256 levels
+TONE_MAPPED_ROWS = 32  # at a time, which stay in the processor's cache
 
 
 def crop_exactly(stream: VideoStream) -> None:
@@ -40,14 +39,15 @@ def to_rgb(
     """[H, W, 3]. `size` is a width and height before any turn. Keep one `reformatter` a stream."""
     width, height = size or (frame.width, frame.height)
     method = Interpolation.BICUBIC if width < frame.width else Interpolation.BILINEAR
-    if is_hdr := frame.color_trc in HDR_TRANSFERS:  # whose steep curve magnifies rounding
-        method |= Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-    picture = reformatter.reformat(
-        frame, width, height, "rgb24", _stand_in_matrix(frame), interpolation=method, threads=1
-    ).to_ndarray()
+    is_hdr = frame.color_trc in HDR_TRANSFERS
+    pixels, matrix = "rgb48le" if is_hdr else "rgb24", _stand_in_matrix(frame)
+    rgb = reformatter.reformat(
+        frame, width, height, pixels, matrix, interpolation=method, threads=1
+    )
+    picture = rgb.to_ndarray()
     if is_hdr:
-        table = _tone_table(frame.color_trc, frame.color_primaries != ColorPrimaries.BT709)
-        picture = np.array(Image.fromarray(picture).filter(table))
+        bands = np.split(picture, range(TONE_MAPPED_ROWS, height, TONE_MAPPED_ROWS))
+        picture = np.concatenate([_tone_mapped(band, frame) for band in bands])
     return _upright(picture, frame)
 
 
@@ -85,25 +85,30 @@ def _upright(picture: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     return turned
 
 
-@cache
-def _tone_table(transfer: int, is_wide_gamut: bool) -> ImageFilter.Color3DLUT:
-    """HDR to BT.709, along the curve of FFmpeg's `tonemap=mobius`."""
-    levels = np.linspace(0, 1, TABLE_SIDE)
-    signal = np.stack(np.meshgrid(levels, levels, levels, indexing="ij")[::-1], axis=-1)
-    light = _nits(signal, transfer) / WHITE_NITS
-    light = (light @ BT2020_TO_BT709.T if is_wide_gamut else light).clip(0)
+def _tone_mapped(signal: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """16 bits of HDR to 8 of BT.709, along the curve of FFmpeg's `tonemap=mobius`."""
+    light = _light_of_levels(frame.color_trc).take(signal.reshape(-1, 3).T)
+    # No `@`, which would start threads of its own.
+    if frame.color_trc == ColorTrc.ARIB_STD_B67:  # whose screens add contrast
+        light *= np.einsum("c,cn", BT2020_LUMINANCE * (WHITE_NITS / PEAK_NITS), light) ** 0.2
+    if frame.color_primaries != ColorPrimaries.BT709:
+        light = np.einsum("dc,cn", BT2020_TO_BT709, light)
     # Past the knee, a hyperbola that starts with a slope of 1 and reaches 1 at the peak.
-    brightest = light.max(axis=-1, keepdims=True).clip(KNEE)
+    brightest = light.max(axis=0).clip(KNEE)
     excess, bend = brightest - KNEE, 1 / (1 - KNEE) - 1 / (PEAK_NITS / WHITE_NITS - KNEE)
     light *= (KNEE + excess / (1 + bend * excess)) / brightest
-    return ImageFilter.Color3DLUT(TABLE_SIDE, (light.clip(0, 1) ** (1 / 2.4)).astype(np.float32))
+    levels = (255 * light.clip(1e-9, 1) ** (1 / 2.4) + 0.5).astype(np.uint8)
+    return np.stack(list(levels), axis=-1).reshape(signal.shape)
 
 
-def _nits(signal: np.ndarray, transfer: int) -> np.ndarray:
-    """The light that a screen gives for an R'G'B' signal, by ITU-R BT.2100."""
+@cache
+def _light_of_levels(transfer: int) -> np.ndarray:
+    """What each 16-bit level stands for by ITU-R BT.2100, in multiples of white."""
+    signal = np.linspace(0, 1, 2**16)
     if transfer == ColorTrc.SMPTE2084:
         root = signal ** (1 / 78.84375)
-        return 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** 6.277395
-    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    scene = np.where(signal <= 0.5, signal**2 / 3, bright)
-    return PEAK_NITS * scene * (scene @ BT2020_LUMINANCE)[..., None] ** 0.2
+        nits = 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** 6.277395
+    else:
+        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        nits = PEAK_NITS * np.where(signal <= 0.5, signal**2 / 3, bright)
+    return (nits / WHITE_NITS).astype(np.float32)
