@@ -119,6 +119,14 @@ def _start_steadfast_worker(parent: int, number: int) -> None:
         os.setpgrp()
 
 
+def _start_tidy_worker(number: int) -> None:
+    """When stopped it removes the file that it is writing, and torch takes that for no crash."""
+    start_worker(number)
+    for stop in STOP_SIGNALS:
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda *_: sys.exit())
+
+
 def map_unordered(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int | None, chunk: int = 1
 ) -> Iterator[tuple[Item, Result]]:
@@ -130,7 +138,7 @@ def map_unordered(
         chunk,
         collate_fn=partial(_work_through, work),
         num_workers=workers,
-        worker_init_fn=start_worker,
+        worker_init_fn=_start_tidy_worker,
         in_order=not workers,
     )
     with explaining_deaths():
