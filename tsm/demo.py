@@ -63,7 +63,7 @@ def _encode(path: Path, frames: np.ndarray) -> None:
     with av.open(path, "w") as container:
         # Key frames only, so that compression leaves no trace of the order within a frame.
         stream = container.add_stream("mpeg4", rate=8, options={"g": "1", "qmin": "2", "qmax": "2"})
-        stream.width = stream.height = SIDE
+        stream.codec_context.width = stream.codec_context.height = SIDE
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

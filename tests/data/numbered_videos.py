@@ -53,7 +53,15 @@ def assert_shows(frames, numbers, gray=False):
 
 
 def write_video(
-    path, numbers, codec="libx264", *, options=None, draw=picture, turn=None, mux=None, **stream_has
+    path,
+    numbers,
+    codec="libx264",
+    *,
+    options=None,
+    draw=picture,
+    turn=None,
+    mux=None,
+    pix_fmt="yuv420p",
 ):
     """Encode at 25 frames a second, by default with a key frame every 12 and B-frames."""
     defaults = {
@@ -63,16 +71,15 @@ def write_video(
     }.get(codec, {"qmin": "2", "qmax": "4"})
     with av.open(f"file:{path}", "w", container_options=mux) as container:
         stream = container.add_stream(codec, 25, options={"g": "12", **defaults, **(options or {})})
-        stream.height, stream.width = draw(0).shape[:2]
-        stream.codec_context.thread_count = 1
-        for name, value in stream_has.items():
-            setattr(stream.codec_context, name, value)
+        encoder = stream.codec_context
+        encoder.height, encoder.width = draw(0).shape[:2]
+        encoder.pix_fmt, encoder.thread_count = pix_fmt, 1
         if turn:
             degrees, mirror = turn
             stream.set_display_rotation(degrees, hflip=mirror)
         for number in numbers:
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(draw(number)), "rgb24")
-            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt, threads=1)))
+            container.mux(stream.encode(frame.reformat(format=pix_fmt, threads=1)))
         container.mux(stream.encode(None))
     return path
 

@@ -30,7 +30,8 @@ def read_as_hdr(light, transfer, path):
     frame = frame.reformat(format="yuv420p10le", dst_colorspace="bt2020", dst_color_range="MPEG")
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 25, {"qp": "1"}, width=64, height=48)
-        codec, stream.pix_fmt = stream.codec_context, "yuv420p10le"
+        codec = stream.codec_context
+        codec.pix_fmt = "yuv420p10le"
         codec.color_trc, codec.color_primaries, codec.colorspace = transfer, 9, 9
         container.mux(stream.encode(frame) + stream.encode(None))
     assert open_video(path).is_hdr

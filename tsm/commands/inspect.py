@@ -63,7 +63,11 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         ("missing", report["missing_videos"], "--data.root says where listed videos lie"),
         ("unreadable", report["errors"], "training skips these"),
         ("videos that end before a clip does", clamped, "such a clip stops with its video"),
-        ("HDR", report["hdr"], "these look washed out; export them as SDR"),
+        (
+            "HDR",
+            report["hdr"],
+            "these are tone-mapped, which is slower; `tsm prepare` does it once",
+        ),
         ("on both sides of a split", leaks, "these flatter the scores"),
     ]:
         yield f"{title}: {len(lines)}; {remark}" if lines else f"{title}: none"

@@ -1,6 +1,7 @@
 """The few facts about coded pictures that the reader needs and FFmpeg does not report."""
 
 from collections.abc import Iterator
+from typing import Final
 
 import av
 from av.video.codeccontext import VideoCodecContext
@@ -12,7 +13,7 @@ H264_SLICE, H264_IDR, H264_SEI = 1, 5, 6
 SEI_RECOVERY_POINT = 6
 CLOSED = -1
 # Side data that sets a decoder up, and arrives with one packet for all that follow.
-SETUP = ("palette", "new_extradata")
+SETUP: Final = ("palette", "new_extradata")
 INTERLACED_FIELD_ORDERS = range(2, 6)
 LARGEST_MPEG4_STUB = 8
 VP8_SHOW_FRAME = 0x10

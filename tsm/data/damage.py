@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -58,19 +59,23 @@ def mark_damage(path: Path, container: InputContainer, packets: np.ndarray) -> f
     if name == "mpegts":
         damaged[1:] |= damaged[:-1].copy()  # FFmpeg flags the packet before the broken one
     # A gap in time alone may be a variable frame rate, so the bytes around it have to decide.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with (
+        suppress(OSError),  # some network drives cannot be mapped
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
         if name == "mov" and (share := _readable_share_of_fragments(data)):
             damaged[-1], end = True, pts[0] + (pts.max() - pts[0]) / share
         elif name in ("flv", "mpegts"):
             is_chain = _is_flv_chain if name == "flv" else _is_transport_chain
-            for i in np.flatnonzero(missing_after(packets["dts"])):
+            for i in np.flatnonzero(missing_after(packets["dts"])).tolist():
                 start, stop = positions[i : i + 2].tolist()
                 damaged[i] |= 0 < start < stop and not is_chain(data, start, stop)
         elif name == "matroska":
             end = (container.duration or 0) / av.time_base / (container.streams[0].time_base or 1)
             gaps = missing_after(np.r_[np.sort(pts), end])
             for position in _matroska_breaks(data) if gaps.any() else ():
-                i = max(np.searchsorted(positions, position) - 1, 0)
+                i = max(int(positions.searchsorted(position)) - 1, 0)
                 damaged[i] |= gaps[max(i - MAX_REORDER, 0) : i + MAX_REORDER].any()
     if damaged.any() and name in LOSING_FORMATS and len(packets) > 2:
         # A timestamp that is far from both its neighbours was hit itself.
@@ -84,7 +89,7 @@ def mark_damage(path: Path, container: InputContainer, packets: np.ndarray) -> f
 
 def missing_after(times: np.ndarray) -> np.ndarray:
     """How many more frames would fit in after each of the rising `times` but the last."""
-    steps = np.diff(times.astype(float))
+    steps = np.diff(times.astype(float)).clip(0)
     usual = steps[steps <= 1.5 * np.median(steps)].mean() if len(steps) else 0
     return (np.rint(steps / max(usual, 1)) - 1).clip(0, 2**31).astype(np.int64)
 

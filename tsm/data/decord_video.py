@@ -56,7 +56,8 @@ def _import_decord() -> ModuleType:
 def _known_weakness(path: Path, index: PacketIndex) -> str | None:
     """What about this file makes decord return wrong frames without a word, if anything."""
     with open_stream(path, strict=False) as (container, stream):
-        format_name, codec = container.format.name.split(",")[0], stream.codec.canonical_name
+        format_name = container.format.name.split(",")[0]
+        codec = stream.codec_context.codec.canonical_name
         if format_name not in FORMATS:
             return f"the {format_name} format"
         if codec not in CODECS:

@@ -320,7 +320,7 @@ def _after_intra_refresh(
         with reopen() as (container, stream):
             rest = islice(enumerate(chain(packets_of(container, stream), [None])), start, None)
             shown = next((s for n, p in rest for s, frame in decode(stream, p, n) if frame), LOST)
-        first = max(first, next(iter(np.flatnonzero(frames == shown)), len(frames)))
+        first = max(first, np.r_[np.flatnonzero(frames == shown), len(frames)][0])
     keys["frame"] = (np.minimum.accumulate(serves[::-1])[::-1] - first).clip(0)
     keys["frame"][0] = 0
     return frames[first:]

@@ -7,6 +7,7 @@ from itertools import chain, count, islice
 from pathlib import Path
 
 import av
+from av.packet import PacketSideData, PktSideDataT
 from av.video.reformatter import VideoReformatter
 
 from tsm.data.bitstream import SETUP, can_skip_non_reference_frames, is_predicted
@@ -160,7 +161,7 @@ class _Cursor:
                     break
             yield from decode(stream, None)
 
-    def _move_to(self, key: int) -> dict[str, av.packet.PacketSideData]:
+    def _move_to(self, key: int) -> dict[PktSideDataT, PacketSideData]:
         """Returns the latest `SETUP` of the packets that were passed over."""
         target = int(self._index.keys["packet"][key])
         if self._index.clock and key > 0 and target != self._next_packet:
