@@ -25,20 +25,23 @@ conda_forge() {
     [ -d "$folder/$1" ] || micromamba create --yes --quiet --prefix "$folder/$1" -c conda-forge "${@:2}"
 }
 
-add() {
+resolve() {
     # With wheels only, "oldest" is the first allowed release that was built for this Python.
-    uv pip install --quiet --python "$python" --upgrade --only-binary :all: \
-        --resolution "${resolutions[${leg#*-}]}" --editable ".[$1]"
+    uv pip compile --quiet --python "$python" --only-binary :all: --no-annotate \
+        --resolution "${resolutions[${leg#*-}]}" - <<<"-e .[$1]"
 }
 
 install() {
-    local version=${leg%-*} extras=decord,dev
+    local version=${leg%-*} extras=decord,dev pins
     conda_forge "python$version" "python=$version" || return
     [ -e "$python" ] || uv venv --quiet --python "$folder/python$version/bin/python" "$folder/$leg"
-    add $extras || return
-    # CuPy must match the CUDA that torch brought, which is known only now.
-    [[ $(uv pip freeze --quiet --python "$python") =~ nvidia-cudnn-(cu[0-9]+) ]] || return 0
-    add "$extras,${BASH_REMATCH[1]}"
+    pins=$(resolve $extras) || return
+    # CuPy must match the CUDA that torch brings, which is known only now.
+    if [[ $pins =~ nvidia-cudnn-(cu[0-9]+) ]]; then
+        pins=$(resolve "$extras,${BASH_REMATCH[1]}") || return
+    fi
+    # Not `install --upgrade`, which may download again the gigabytes that the legs can share.
+    uv pip sync --quiet --python "$python" - <<<"$pins"
 }
 
 demo() {
