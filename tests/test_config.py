@@ -68,6 +68,7 @@ def test_files_as_people_save_them(read, encoding):
         ("", "must hold settings"),
         ("device: !!bool maybe", "cannot read"),
         ("[a]: 1", "cannot read"),
+        ("train:\n  lr:\xa00.1\n  epochs: 3", "(?s)line 3.*no-break spaces"),
         ("data: {group: 'a{99999999999}'}", "not a regular expression"),
         ("data: {size: 4096}\nmodel: {num_segments: 64}", "a clip's .* at most 1073741824"),
         ("model: {heads: [[context]]}", "one value or a flat list"),
@@ -84,6 +85,11 @@ def test_files_as_people_save_them(read, encoding):
 def test_mistakes_are_named(read, text, message):
     with pytest.raises(TSMError, match=message):
         read(text)
+
+
+def test_leading_zeros_do_not_make_a_number_octal(read):
+    train = read("train: {epochs: 030, lr_drops: [010, 019], seed: 0}").train
+    assert (train.epochs, train.lr_drops, train.seed) == (30, (10, 19), 0)
 
 
 def test_a_few_aliases_are_fine(read):

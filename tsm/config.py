@@ -431,8 +431,12 @@ def read_recipe(source: str | PathLike[str]) -> dict[str, Any]:
             raise ValueError(f"a recipe has at most {MAX_RECIPE_BYTES} bytes")
         check_nesting(text, "it")
         recipe = yaml.load(text, _UniqueKeyLoader)
+    except yaml.YAMLError as error:
+        reason = str(error).replace('"<byte string>", ', "")
+        hint = "\nIt has no-break spaces; type plain ones." if "\xa0".encode() in text else ""
+        raise ArgumentError(f"cannot read {source}: {reason}{hint}") from None
     # PyYAML lets the errors of a tag's conversion through, as in `!!bool maybe`.
-    except (AttributeError, LookupError, OSError, TypeError, ValueError, yaml.YAMLError) as error:
+    except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
         raise ArgumentError(f"cannot read {source}: {error}") from None
     if not isinstance(recipe, dict):
         raise ArgumentError(f"{source} must hold settings as YAML, such as 'train: {{epochs: 10}}'")
@@ -449,3 +453,8 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                 raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def construct_scalar(self, node: Any) -> str:
+        """Drops a number's leading zeros, or YAML would read 030 as octal for 24."""
+        text = super().construct_scalar(node)
+        return re.sub(r"^0+(?=\d)", "", text) if node.tag.endswith(":int") else text
