@@ -16,6 +16,7 @@ from tsm.inference.clips import average_views
 from tsm.training import evaluation
 from tsm.training.predictions import Predictions, combine
 from tsm.training.report import write_report
+from tsm.training.run_folder import write_split
 from tsm.training.tables import write_tables
 
 STEPS = Preprocessing(num_segments=2, size=16, crop_scale=0.8, mean=[0.5] * 3, std=[0.2] * 3)
@@ -83,6 +84,15 @@ def test_three_crops_have_the_models_size(data, tmp_path, monkeypatch, changes, 
     monkeypatch.setattr(tsm.TSM, "frames_of", recorded)
     predict(write_model(tmp_path / "model", **changes), data, crops=3, **protocol)
     assert sides == {side}
+
+
+def test_a_deleted_validation_video_is_named_and_can_be_skipped(data, tmp_path, capsys):
+    held = [Example("red/s1.mp4", "red"), Example("red/gone.mp4", "red")]
+    write_split(tmp_path, {"train": [Example("red/s0.mp4", "red")], "val": held})
+    command = ["evaluate", str(write_model(tmp_path / "model")), str(data), "--split", "val"]
+    assert (main(command), main([*command, "--skip_unreadable"])) == (1, 0)
+    printed = capsys.readouterr()
+    assert printed.err.count("gone.mp4") == 2 and "on 1 videos" in printed.out
 
 
 def test_one_sure_view_sways_logits_more_than_probabilities():

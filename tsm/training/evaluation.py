@@ -17,7 +17,7 @@ from tsm.inference.engine import Engine
 from tsm.models.network import TSM
 from tsm.training.distributed import first_only, join
 from tsm.training.predictions import Predictions, combine
-from tsm.training.progress import say
+from tsm.training.progress import say, some
 from tsm.training.report import write_report
 from tsm.training.run_folder import CONFIG_FILE, new_folder, read_split, require_unused
 from tsm.training.scoring import Scorer
@@ -51,7 +51,7 @@ def evaluate(
         cast(TSM, model).fused = config.model.fused
         root = member.root or (None if member.data else config.data.root)
         source = Path(member.data or data), replace(config.data, root=root)
-        split, catalog = _read_split(Path(member.model), *source, split)
+        split, catalog = _read_split(Path(member.model), *source, split, skip_unreadable)
         if not out and not catalog.labelled_splits():
             raise TSMError(f"the {split} split has no labels; --out DIR writes its predictions")
         remedy = "--skip_unreadable scores the rest"
@@ -76,7 +76,7 @@ def evaluate(
 
 
 def _read_split(
-    model: Path, data: Path, config: DataConfig, split: str | None
+    model: Path, data: Path, config: DataConfig, split: str | None, skip_missing: bool
 ) -> tuple[str, Catalog]:
     """The split's name, and a catalog of that split alone."""
     catalog, run = read_catalog(data, config), model if model.is_dir() else model.parent
@@ -86,7 +86,7 @@ def _read_split(
         len(labelled := catalog.labelled_splits()) == 1
         and split not in catalog.splits.keys() - labelled.keys()
     ):
-        catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split))
+        catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split, skip_missing))
     splits = catalog.labelled_splits() or catalog.splits
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
     return split, replace(
@@ -103,7 +103,7 @@ def _compare_folds(run: Path, fold: int) -> None:
             )
 
 
-def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Splits:
+def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None, skip: bool) -> Splits:
     """Finds again the videos that a run held out, or warns that its training videos are scored."""
     (examples,) = catalog.labelled_splits().values()
     recorded, present = read_split(run), set(catalog.names())
@@ -111,8 +111,11 @@ def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None) -> Spl
     if not trained:
         return catalog.splits
     if split in recorded and (missing := recorded[split] - present):
-        path = catalog.path_of(min(missing))
-        raise TSMError(f"{path} is missing from the {split} split that {run} recorded")
+        paths = some([str(catalog.path_of(name)) for name in sorted(missing)])
+        message = f"{paths} is missing from the {split} split that {run} recorded"
+        if not skip:
+            raise TSMError(f"{message}; --skip_unreadable scores the rest")
+        say(f"{message}, and is left out.")
     if split in (None, UNSPLIT):
         remedy = "; --split val leaves them out" if "val" in recorded else ""
         say(f"The model was trained on {trained} of these videos{remedy}.")
