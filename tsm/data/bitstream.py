@@ -23,6 +23,14 @@ def is_never_shown(codec: VideoCodecContext, packet: av.Packet) -> bool:
     return packet.is_discard or (codec.name == "vp8" and not memoryview(packet)[0] & VP8_SHOW_FRAME)
 
 
+def has_setup(packet: av.Packet) -> bool:
+    for side_data in packet.iter_sidedata():
+        # Names are slow to look up, and every packet of a transport stream has a byte of its own.
+        if side_data.data_size > 1 and side_data.data_type in SETUP:
+            return True
+    return False
+
+
 def length_prefix(codec: VideoCodecContext) -> int:
     """The bytes that give the length of each H.264 or HEVC unit, or 0 if start codes part them."""
     setup, place = codec.extradata or b"", 4 if codec.name == "h264" else 21
@@ -30,15 +38,16 @@ def length_prefix(codec: VideoCodecContext) -> int:
     return (setup[place] & 3) + 1 if has_lengths else 0
 
 
-def has_broken_head(packet: av.Packet, prefix: int) -> bool:
+def has_broken_head(packet: memoryview, prefix: int) -> bool:
     """Whether the first unit has no possible length. Some writers put a start code there."""
-    length = int.from_bytes(memoryview(packet)[:prefix])
-    return bool(prefix) and not 0 < length < packet.size and length >> 8 != 1
+    length = int.from_bytes(packet[:prefix])
+    return bool(prefix) and not 0 < length < len(packet) and length >> 8 != 1
 
 
 def has_hole(codec: VideoCodecContext, packet: av.Packet) -> bool:
     """Zeros in the middle of a unit, as a failed copy leaves them. They often decode."""
-    if codec.name not in UNIT_CODECS or HOLE not in (data := bytes(packet)):
+    # A look at every sixteenth byte clears most packets.
+    if codec.name not in UNIT_CODECS or bytes(2) not in (data := bytes(packet))[:: len(HOLE) // 2]:
         return False
     return any(HOLE in unit.rstrip(b"\0") for unit in _units(data, length_prefix(codec)))
 

@@ -5,6 +5,7 @@ Frames are numbered in display order, packets in file order. Headers are never t
 
 import struct
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,9 +22,9 @@ from av.video.stream import VideoStream
 
 from tsm.data.bitstream import (
     CLOSED,
-    SETUP,
     has_broken_head,
     has_one_frame_a_packet,
+    has_setup,
     is_never_shown,
     is_predicted,
     length_prefix,
@@ -76,7 +77,7 @@ class PacketIndex:
 
     def key_before(self, frame: int) -> int:
         # Going by display order sends the leading frames of an open GOP to the key before it.
-        return int(np.searchsorted(self.keys["frame"], frame, side="right")) - 1
+        return bisect_right(self.keys["frame"], frame, key=int) - 1
 
     def last_reference(self, frame: int) -> int:
         """The last frame shown that is decoded no later than `frame`, which may build on it."""
@@ -185,13 +186,13 @@ def _scan(path: Path, container: InputContainer, stream: VideoStream) -> tuple[n
             raise _too_long(path)
         pts = NO_TIME if packet.pts is None else packet.pts
         dts = NO_TIME if packet.dts is None else packet.dts
-        hidden, setup = is_never_shown(codec, packet), any(map(packet.has_sidedata, SETUP))
+        hidden, setup = is_never_shown(codec, packet), has_setup(packet)
         sizes = packet.pos or 0, packet.size, recovery_frames(codec, packet)
         flags = packet.is_keyframe, hidden, packet.is_corrupt, setup
         rows += PACKET_ROW.pack(pts, dts, *sizes, *flags)
         # Damage to a packet's head began in the one before, unless it is of zeros and that is not.
         data = memoryview(packet)
-        if number and has_broken_head(packet, prefix) and (any(data[:prefix]) or last_byte == 0):
+        if number and has_broken_head(data, prefix) and (any(data[:prefix]) or last_byte == 0):
             suspects.append(number - 1)
         last_byte = data[-1]
         if pts > last_pts and not hidden:
