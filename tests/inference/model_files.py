@@ -5,18 +5,24 @@ import numpy as np
 import torch
 
 import tsm
-from tests.models.weights import randomised
+from tests.models.weights import made_once, randomised
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
+
+
+@made_once
+def fitted_model(num_classes, backbone, size, **options):
+    model = randomised(tsm.TSM(num_classes, backbone, 4, fused=False, **options))
+    # Statistics that fit keep a deep network's logits small, and sensitive to its input.
+    with torch.no_grad():
+        for _ in range(20):
+            model(torch.randn(2, 4, model.in_channels, size, size))
+    return model
 
 
 def write_model(path, backbone="resnet10t", classes=("a", "b", "c"), size=32, **options):
     """A small network of random weights, for clips of four frames and two seconds."""
     torch.manual_seed(0)
-    model = randomised(tsm.TSM(len(classes), backbone, 4, fused=False, **options))
-    # Statistics that fit keep a deep network's logits small, and sensitive to its input.
-    with torch.no_grad():
-        for _ in range(20):
-            model(torch.randn(2, 4, model.in_channels, size, size))
+    model = fitted_model(len(classes), backbone, size, **options)
     steps = Preprocessing(
         num_segments=4, size=size, crop_scale=0.875, mean=list(model.mean), std=list(model.std)
     )

@@ -1,5 +1,5 @@
 import tsm
-from tests.models.weights import randomised
+from tests.models.weights import made_once, randomised
 
 RESNETS = {
     "basic": {},
@@ -11,6 +11,7 @@ RESNETS = {
 }
 
 
+@made_once
 def small_tsm(backbone="resnet18", **options):
     """Three frames, random weights, and residual branches damped as training damps them.
 

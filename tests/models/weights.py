@@ -1,5 +1,28 @@
+import functools
+from copy import deepcopy
+
 import torch
 from torch import nn
+
+
+def made_once(make):
+    """A call that starts from the same seed gets a copy, and leaves the seed as the first did.
+
+    To draw a network's weights takes several times as long as to copy them.
+    """
+    made = {}
+
+    @functools.wraps(make)
+    def copy(*args, **options):
+        key = repr((args, options)), torch.get_rng_state().numpy().tobytes()
+        made[key] = made.pop(key, None) or (make(*args, **options), torch.get_rng_state())
+        if len(made) > 8:
+            del made[next(iter(made))]
+        result, state = made[key]
+        torch.set_rng_state(state)
+        return deepcopy(result)
+
+    return copy
 
 
 @torch.no_grad()

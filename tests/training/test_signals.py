@@ -57,12 +57,15 @@ def test_workers_obey_only_their_parent(method):
 
 def terminate_under_a_fork_server(data, out):
     lead_group("forkserver")
-    train(data, out, at_batch=(2, lambda: signal_group("TERM")), **SETTINGS)
+    start = DataLoader.__iter__
+    # While the run waits for its first batch, so that it needs the worker after the signal.
+    DataLoader.__iter__ = lambda loader: (start(loader), signal_group("TERM"))[0]
+    train(data, out, **SETTINGS)
 
 
 def test_sigterm_saves_the_run_under_a_fork_server(data, tmp_path):
     assert exit_status(terminate_under_a_fork_server, data, tmp_path) == 143
-    assert place(tmp_path) == (0, 2)
+    assert place(tmp_path) == (0, 1)
 
 
 def hang_up(data, out, line, handler, batch):
