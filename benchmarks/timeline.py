@@ -18,8 +18,8 @@ import numpy as np
 
 import tsm
 from tsm.data import open_video
-from tsm.inference.pace import Pace
-from tsm.inference.sources import read_source
+from tsm.video.live import read_source
+from tsm.video.pace import Pace
 
 
 def join(clips: list[Path], path: Path) -> np.ndarray:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import tsm
-from tests.data.numbered_videos import assert_shows
 from tests.toys import ColourModel, colour_frames, toy_config, write_colours
+from tests.video.numbered_videos import assert_shows
 from tsm.checkpoints.model_file import load_model
 from tsm.config import load_config
 from tsm.data import VideoDataset, open_video

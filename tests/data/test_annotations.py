@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.data.numbered_videos import write_video
+from tests.video.numbered_videos import write_video
 from tsm import TSMError
 from tsm.config import DataConfig
 from tsm.data.catalog import Example

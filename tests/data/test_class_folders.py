@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.data.numbered_videos import MANIFEST
+from tests.video.numbered_videos import MANIFEST
 from tsm import TSMError
 from tsm.data.sources import read_catalog
 

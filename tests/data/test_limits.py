@@ -3,9 +3,10 @@ import zlib
 
 import pytest
 
-from tests.data.numbered_videos import FIXTURES, remux
-from tsm.data import open_video, packet_index
+from tests.video.numbered_videos import FIXTURES, remux
+from tsm.data import open_video
 from tsm.errors import VideoError
+from tsm.video import packet_index
 
 
 def test_a_video_of_huge_frames(tmp_path):

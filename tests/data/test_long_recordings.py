@@ -4,11 +4,12 @@ import av
 import pytest
 from torch.utils.data import DataLoader
 
-from tests.data.numbered_videos import FIXTURES, assert_shows, picture, write_video
+from tests.video.numbered_videos import FIXTURES, assert_shows, picture, write_video
 from tsm.cli import main
-from tsm.data import VideoDataset, index_cache, open_video
+from tsm.data import VideoDataset, open_video
 from tsm.data.dataset import typical_duration
 from tsm.errors import VideoError
+from tsm.video import index_cache
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from tests.data.numbered_videos import (
+from tests.video.numbered_videos import (
     FIXTURES,
     MANIFEST,
     PLAYABLE,
@@ -19,9 +19,9 @@ from tsm.cli import main
 from tsm.data import VideoDataset, open_video
 from tsm.data.catalog import prepared_name
 from tsm.data.preparation import Preparation
-from tsm.data.prepared_video import Encoding, write_prepared
 from tsm.data.sources import read_catalog
 from tsm.errors import VideoError
+from tsm.video.prepared_video import Encoding, write_prepared
 
 PLAIN = Encoding(short_side=256, quality=90, fps=None)
 

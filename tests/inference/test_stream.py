@@ -8,10 +8,10 @@ from tests.toys import ColourModel, colour_frames
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
 from tsm.inference import causal_runner
 from tsm.inference.clips import Preprocessor
-from tsm.inference.pace import Pace
 from tsm.inference.recognizer import Recognizer
 from tsm.models.causal import CausalStep
 from tsm.models.causal_folded import FoldedStep
+from tsm.video.pace import Pace
 
 FRAMES = noise(9, 40, 50)
 

@@ -13,10 +13,11 @@ import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.toys import ColourModel, colour_frames
 from tsm.cli import main
-from tsm.data import open_video, pyav_video
+from tsm.data import open_video
 from tsm.inference.labelled_video import class_activations
 from tsm.inference.timeline import Segment
 from tsm.inference.timeline_files import write_timeline
+from tsm.video import pyav_video
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEGMENTS = [Segment(0, 1.5, "wave, then bow", 0.91234), Segment(3599.9996, 3725.25, "café", 0.5)]

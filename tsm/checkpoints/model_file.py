@@ -25,10 +25,10 @@ from tsm.config import (
     require_within,
 )
 from tsm.data.annotations.text import escaped
-from tsm.data.video import has_video_suffix
 from tsm.errors import ArgumentError, TSMError
 from tsm.files import write_file
 from tsm.models.network import TSM
+from tsm.video.video import has_video_suffix
 
 VERSION = 2
 METADATA_KEY = "tsm"

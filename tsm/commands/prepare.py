@@ -27,9 +27,9 @@ def run(arguments: Namespace) -> int:
     from rich.filesize import decimal
 
     from tsm.data.preparation import Preparation
-    from tsm.data.prepared_video import Encoding
     from tsm.data.sources import read_catalog
     from tsm.training.progress import ProgressBar, say
+    from tsm.video.prepared_video import Encoding
 
     data, out, config = Path(arguments.DATA), Path(arguments.OUT), data_config(arguments)
     encoding = Encoding(

@@ -23,8 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.inference.pace import Pace
-    from tsm.inference.sources import read_source
+    from tsm.video.live import read_source
+    from tsm.video.pace import Pace
 
     recognizer = load_recognizer(arguments)
     stream = recognizer.stream(**{name: arguments[name] for name in OPTIONS if name in arguments})

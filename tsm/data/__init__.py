@@ -2,6 +2,6 @@
 
 from tsm.data.batch import BatchTransform, collate
 from tsm.data.dataset import VideoDataset
-from tsm.data.readers import open_video
+from tsm.video.readers import open_video
 
 __all__ = ["BatchTransform", "VideoDataset", "collate", "open_video"]

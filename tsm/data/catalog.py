@@ -11,8 +11,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
-from tsm.data.video import PREPARED_SUFFIX
 from tsm.errors import ArgumentError, TSMError
+from tsm.video.video import PREPARED_SUFFIX
 
 UNSPLIT = "all"
 SPLIT_ORDER = ("train", "val", "test", UNSPLIT)

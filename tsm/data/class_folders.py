@@ -16,8 +16,8 @@ from tsm.data.catalog import (
     list_folder,
     ordered,
 )
-from tsm.data.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, has_video_suffix
 from tsm.errors import TSMError
+from tsm.video.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, has_video_suffix
 
 log = logging.getLogger(__name__)
 

@@ -31,12 +31,12 @@ from tsm.data.catalog import Catalog
 from tsm.data.directions import mirrored_labels
 from tsm.data.flow import negate_x, read_inputs
 from tsm.data.rand_augment import rand_augment
-from tsm.data.readers import open_reader
 from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
 from tsm.data.sources import read_catalog
-from tsm.data.video import Video
 from tsm.errors import ArgumentError, TSMError, VideoError
 from tsm.files import scratch_folder
+from tsm.video.readers import open_reader
+from tsm.video.video import Video
 
 
 class VideoDataset(Dataset[Clip | TSMError]):

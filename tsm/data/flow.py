@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tsm.data.video import Video
 from tsm.errors import TSMError
+from tsm.video.video import Video
 
 
 class WrongInputError(TSMError):

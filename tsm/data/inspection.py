@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from tsm.config import DataConfig
 from tsm.data.catalog import UNSPLIT, Catalog, Example
 from tsm.data.overruns import overruns
-from tsm.data.readers import open_video
-from tsm.data.video import Video
 from tsm.data.workers import map_unordered
 from tsm.errors import VideoError
+from tsm.video.readers import open_video
+from tsm.video.video import Video
 
 
 class Probe(NamedTuple):

@@ -9,9 +9,9 @@ from itertools import chain
 
 from tsm.config import Decoder
 from tsm.data.catalog import Catalog, Example
-from tsm.data.readers import open_video
-from tsm.data.video import Video
 from tsm.errors import VideoError
+from tsm.video.readers import open_video
+from tsm.video.video import Video
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from tsm.data.catalog import Catalog, prepared_name
 from tsm.data.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
-from tsm.data.prepared_video import Encoding, PreparedVideo, write_prepared
-from tsm.data.readers import open_video
-from tsm.data.video import PREPARED_SUFFIX, Video, image_names
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, remove_leftovers
+from tsm.video.prepared_video import Encoding, PreparedVideo, write_prepared
+from tsm.video.readers import open_video
+from tsm.video.video import PREPARED_SUFFIX, Video, image_names
 
 PROBED_VIDEOS = 16
 PROBED_FRAMES = 3

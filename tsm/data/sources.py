@@ -27,8 +27,8 @@ from tsm.data.catalog import (
 from tsm.data.class_folders import read_class_folders
 from tsm.data.manifest import MANIFEST, read_manifest
 from tsm.data.overruns import warn_of_overruns
-from tsm.data.video import has_video_suffix
 from tsm.errors import ArgumentTypeError, TSMError
+from tsm.video.video import has_video_suffix
 
 log = logging.getLogger(__name__)
 

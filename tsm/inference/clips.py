@@ -13,9 +13,9 @@ from tsm.config import Average, flow_fields
 from tsm.data.augmentation import View, fixed_views
 from tsm.data.batch import BatchTransform, Clip, collate
 from tsm.data.flow import WrongInputError, negate_x, read_inputs
-from tsm.data.readers import open_video
 from tsm.data.sampling import fixed_clips
 from tsm.errors import ArgumentError, ArgumentTypeError, TSMError, VideoError
+from tsm.video.readers import open_video
 
 Video = str | PathLike[str] | Tensor | np.ndarray
 

@@ -12,8 +12,8 @@ from tsm.data.sampling import sample_segments
 from tsm.inference.causal_runner import CausalRunner
 from tsm.inference.clips import Preprocessor, check_pixels, on_host
 from tsm.inference.engine import Engine, check_finite
-from tsm.inference.pace import Pace
 from tsm.inference.ranking import NO_ACTION, Ranking, check_threshold, check_top_k, ranking
+from tsm.video.pace import Pace
 
 
 class WindowRunner:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import Preprocessing
-from tsm.data.readers import open_video
-from tsm.data.video import MAX_FRAMES, MAX_PIXELS, Video
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 from tsm.inference.clips import Preprocessor, on_host
+from tsm.video.readers import open_video
+from tsm.video.video import MAX_FRAMES, MAX_PIXELS, Video
 
 # A time that lies on the boundary of two frames belongs to the later, whatever the rounding.
 _NUDGE = 1e-6

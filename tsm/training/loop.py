@@ -11,7 +11,6 @@ from tsm.data.batch import Batch, BatchTransform
 from tsm.data.dataset import VideoDataset
 from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
-from tsm.data.video import PREPARED_SUFFIX
 from tsm.data.workers import explaining_deaths
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine
@@ -24,6 +23,7 @@ from tsm.training.scoring import Scorer
 from tsm.training.step import TrainingStep
 from tsm.training.stopping import Stopped, deferred_signals, explaining_batch_norm
 from tsm.training.waiting import WaitMeter
+from tsm.video.video import PREPARED_SUFFIX
 
 PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
 FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller --short_side."

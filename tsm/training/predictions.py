@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from tsm.data.catalog import Example
-from tsm.data.video import has_video_suffix
 from tsm.errors import TSMError
 from tsm.training.metrics import Scores, summarize, true_class_ranks
+from tsm.video.video import has_video_suffix
 
 
 class ClassScores(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from torch import Tensor
 
-from tsm.data.images import encode_jpeg
 from tsm.files import write_file
 from tsm.ops._transform_clips import resize
 from tsm.training.predictions import Predictions
+from tsm.video.images import encode_jpeg
 
 REPORT_FILE = "report.html"
 LISTED = 10

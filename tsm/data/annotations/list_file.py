@@ -11,9 +11,9 @@ from tsm.config import MAX_CLASSES
 from tsm.data.annotations.locator import Locator
 from tsm.data.annotations.text import bad_line, numbered_lines
 from tsm.data.catalog import Example
-from tsm.data.readers import open_video
-from tsm.data.video import has_video_suffix
 from tsm.errors import VideoError
+from tsm.video.readers import open_video
+from tsm.video.video import has_video_suffix
 
 log = logging.getLogger(__name__)
 

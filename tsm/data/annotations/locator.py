@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tsm.data.catalog import list_folder
 from tsm.data.class_folders import Entry, holds_frames, visible_entries
-from tsm.data.video import has_video_suffix
 from tsm.errors import masked
+from tsm.video.video import has_video_suffix
 
 
 class Locator:

@@ -3,9 +3,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.data.numbered_videos import FIXTURES, MANIFEST, PLAYABLE, assert_shows, write_video
-from tsm.data.readers import open_video
+from tests.video.numbered_videos import FIXTURES, MANIFEST, PLAYABLE, assert_shows, write_video
 from tsm.errors import TSMError, VideoError
+from tsm.video.readers import open_video
 
 needs_decord = pytest.mark.skipif(not find_spec("decord"), reason="needs decord")
 

@@ -10,10 +10,10 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from tsm.data.bitstream import has_hole
-from tsm.data.rgb import crop_exactly
-from tsm.data.video import MAX_PIXELS, check_frame_size, require_file
 from tsm.errors import VideoError
+from tsm.video.bitstream import has_hole
+from tsm.video.rgb import crop_exactly
+from tsm.video.video import MAX_PIXELS, check_frame_size, require_file
 
 # FFmpeg picks a format by content, and playlists and the like would make it open other files and
 # URLs. These formats refer to nothing outside themselves.

@@ -8,14 +8,14 @@ import av
 import numpy as np
 import pytest
 
-from tests.inference import servers
 from tests.inference.model_files import noise, write_model, write_timed_video
-from tests.inference.servers import GREY, HOST, PASSWORD, USER, RTSPServer, self_signed, serving
+from tests.video import servers
+from tests.video.servers import GREY, HOST, PASSWORD, USER, RTSPServer, self_signed, serving
 from tsm.cli import main
 from tsm.errors import ArgumentError, VideoError, masked
-from tsm.inference import connection
-from tsm.inference.sources import ENDED, read_source
 from tsm.inference.stream import Stream
+from tsm.video import connection
+from tsm.video.live import ENDED, read_source
 
 RECORDING = Path(__file__).parents[1] / "fixtures/videos/h264.ts"
 LOGIN = f"{USER}:{PASSWORD}@"

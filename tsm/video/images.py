@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tsm.data.video import MAX_PIXELS, check_frame_size, shrunk_size
 from tsm.errors import VideoError
+from tsm.video.video import MAX_PIXELS, check_frame_size, shrunk_size
 
 
 def decode_image(source: Path | BytesIO, path: Path) -> Image.Image:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from av.codec.context import Flags
 
-from tsm.data.packet_index import LOST, PacketIndex
-from tsm.data.pyav_video import PyAVVideo
-from tsm.data.rgb import display_matrix
-from tsm.data.video_file import open_stream
 from tsm.errors import TSMError, VideoError
+from tsm.video.packet_index import LOST, PacketIndex
+from tsm.video.pyav_video import PyAVVideo
+from tsm.video.rgb import display_matrix
+from tsm.video.video_file import open_stream
 
 FORMATS = {"avi", "matroska", "mov"}
 CODECS = {"h264", "mjpeg", "mpeg4", "vp8", "vp9"}

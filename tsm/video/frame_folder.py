@@ -5,10 +5,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from tsm.data.frame_names import flow_pairs, in_order, split_series
-from tsm.data.images import decode_image, shrunk_pixels
-from tsm.data.video import Pictures, Video, file_digest, image_names
 from tsm.errors import VideoError
+from tsm.video.frame_names import flow_pairs, in_order, split_series
+from tsm.video.images import decode_image, shrunk_pixels
+from tsm.video.video import Pictures, Video, file_digest, image_names
 
 
 class FrameFolder(Video):

@@ -8,7 +8,7 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.numbered_videos import (
+from tests.video.numbered_videos import (
     FIXTURES,
     MANIFEST,
     PLAYABLE,
@@ -18,11 +18,11 @@ from tests.data.numbered_videos import (
     remux,
     write_video,
 )
-from tsm.data import pyav_video
-from tsm.data.images import encode_jpeg
-from tsm.data.readers import open_video
-from tsm.data.video import has_video_suffix
 from tsm.errors import VideoError
+from tsm.video import pyav_video
+from tsm.video.images import encode_jpeg
+from tsm.video.readers import open_video
+from tsm.video.video import has_video_suffix
 
 OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}
 B_FRAMES = {"bf": "2"}

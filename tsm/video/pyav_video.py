@@ -10,14 +10,14 @@ import av
 from av.packet import PacketSideData, PktSideDataT
 from av.video.reformatter import VideoReformatter
 
-from tsm.data.bitstream import SETUP, can_skip_non_reference_frames, is_predicted
-from tsm.data.damage import MAX_REORDER
-from tsm.data.index_cache import cached_index
-from tsm.data.packet_index import LOST, PacketIndex
-from tsm.data.rgb import to_rgb
-from tsm.data.video import Pictures, Video, shrunk_size
-from tsm.data.video_file import decode, open_stream, packets_of
 from tsm.errors import VideoError
+from tsm.video.bitstream import SETUP, can_skip_non_reference_frames, is_predicted
+from tsm.video.damage import MAX_REORDER
+from tsm.video.index_cache import cached_index
+from tsm.video.packet_index import LOST, PacketIndex
+from tsm.video.rgb import to_rgb
+from tsm.video.video import Pictures, Video, shrunk_size
+from tsm.video.video_file import decode, open_stream, packets_of
 
 # How many packets a decoder commonly takes in after a frame's own, before it gives the frame.
 REORDER_DELAY = 4

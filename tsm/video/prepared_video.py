@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tsm.config import require
-from tsm.data.images import decode_image, encode_jpeg, shrunk_pixels
-from tsm.data.video import MAX_FRAMES, Pictures, Video, require_file
 from tsm.errors import VideoError
 from tsm.files import writing
+from tsm.video.images import decode_image, encode_jpeg, shrunk_pixels
+from tsm.video.video import MAX_FRAMES, Pictures, Video, require_file
 
 VERSION = 1
 MAGIC = b"TSMFRAME"

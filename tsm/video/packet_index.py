@@ -20,7 +20,8 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from tsm.data.bitstream import (
+from tsm.errors import VideoError
+from tsm.video.bitstream import (
     CLOSED,
     has_broken_head,
     has_one_frame_a_packet,
@@ -30,11 +31,10 @@ from tsm.data.bitstream import (
     length_prefix,
     recovery_frames,
 )
-from tsm.data.damage import LOSING_FORMATS, MAX_REORDER, is_cut, mark_damage, missing_after
-from tsm.data.rgb import HDR_TRANSFERS
-from tsm.data.video import MAX_FRAMES, MAX_HOURS
-from tsm.data.video_file import decode, open_stream, packets_of
-from tsm.errors import VideoError
+from tsm.video.damage import LOSING_FORMATS, MAX_REORDER, is_cut, mark_damage, missing_after
+from tsm.video.rgb import HDR_TRANSFERS
+from tsm.video.video import MAX_FRAMES, MAX_HOURS
+from tsm.video.video_file import decode, open_stream, packets_of
 
 Clock = Literal["pts", "dts"]
 Reopen = Callable[..., AbstractContextManager[tuple[InputContainer, VideoStream]]]

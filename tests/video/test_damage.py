@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.data.numbered_videos import (
+from tests.video.numbered_videos import (
     assert_shows,
     damage,
     picture,
@@ -17,9 +17,9 @@ from tests.data.numbered_videos import (
     textured,
     write_video,
 )
-from tsm.data.prepared_video import Encoding, write_prepared
-from tsm.data.readers import open_video
 from tsm.errors import VideoError
+from tsm.video.prepared_video import Encoding, write_prepared
+from tsm.video.readers import open_video
 
 LENGTH = 60
 RECORDINGS = {

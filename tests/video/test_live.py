@@ -13,12 +13,13 @@ from PIL import Image
 
 import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
-from tests.inference.servers import sending, serving
+from tests.video.servers import sending, serving
 from tsm.cli import main
 from tsm.data import open_video
 from tsm.errors import VideoError
-from tsm.inference import connection, sources
-from tsm.inference.pace import Pace
+from tsm.video import connection
+from tsm.video import live as sources
+from tsm.video.pace import Pace
 
 RECORDING = Path(__file__).parents[1] / "fixtures/videos/h264.ts"
 

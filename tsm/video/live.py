@@ -17,11 +17,11 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
-from tsm.data.readers import open_video
-from tsm.data.rgb import crop_exactly, to_rgb
-from tsm.data.video import MAX_PIXELS
 from tsm.errors import VideoError, masked
-from tsm.inference.connection import TIMEOUT_SECONDS, Interrupted, camera_of, connect, scheme_of
+from tsm.video.connection import TIMEOUT_SECONDS, Interrupted, camera_of, connect, scheme_of
+from tsm.video.readers import open_video
+from tsm.video.rgb import crop_exactly, to_rgb
+from tsm.video.video import MAX_PIXELS
 
 log = logging.getLogger(__name__)
 

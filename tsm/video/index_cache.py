@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tsm.data.packet_index import PacketIndex, build_index
 from tsm.errors import TSMError
 from tsm.files import writing
+from tsm.video.packet_index import PacketIndex, build_index
 
 # Below this, indexing is a small part of reading a clip.
 MIN_FRAMES = 1000

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 
-from tests.data.numbered_videos import assert_shows, cell_colours, grid, picture
-from tsm.data.readers import open_video
-from tsm.data.rgb import to_rgb
+from tests.video.numbered_videos import assert_shows, cell_colours, grid, picture
+from tsm.video.readers import open_video
+from tsm.video.rgb import to_rgb
 
 PQ, HLG = ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67
 BT709_TO_BT2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]

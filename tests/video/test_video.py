@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from tests.data.numbered_videos import BROKEN, FIXTURES, assert_shows, picture
-from tsm.data.prepared_video import Encoding, write_prepared
-from tsm.data.readers import open_video
+from tests.video.numbered_videos import BROKEN, FIXTURES, assert_shows, picture
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
+from tsm.video.prepared_video import Encoding, write_prepared
+from tsm.video.readers import open_video
 
 CLIP = FIXTURES / "bt601.mp4"
 DECODERS = ["pyav", "decord"] if find_spec("decord") else ["pyav"]

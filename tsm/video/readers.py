@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from tsm.config import Decoder
-from tsm.data.video import PREPARED_SUFFIX, Video
 from tsm.errors import ArgumentError, VideoError
+from tsm.video.video import PREPARED_SUFFIX, Video
 
 
 def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Video:
@@ -23,18 +23,18 @@ def open_reader(path: Path, decoder: Decoder, index_folder: Path | None = None) 
     # Each reader imports a slow library of its own, so only the one in use is loaded.
     try:
         if path.is_dir():
-            from tsm.data.frame_folder import FrameFolder
+            from tsm.video.frame_folder import FrameFolder
 
             return FrameFolder(path)
         if path.suffix == PREPARED_SUFFIX:
-            from tsm.data.prepared_video import PreparedVideo
+            from tsm.video.prepared_video import PreparedVideo
 
             return PreparedVideo(path)
         if decoder == "decord":
-            from tsm.data.decord_video import DecordVideo
+            from tsm.video.decord_video import DecordVideo
 
             return DecordVideo(path, index_folder)
-        from tsm.data.pyav_video import PyAVVideo
+        from tsm.video.pyav_video import PyAVVideo
 
         return PyAVVideo(path, index_folder)
     except OSError as error:

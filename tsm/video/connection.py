@@ -17,8 +17,8 @@ from urllib.request import urlopen
 import av
 from av.container import InputContainer
 
-from tsm.data.video_file import ANY_METADATA
 from tsm.errors import ArgumentError, VideoError
+from tsm.video.video_file import ANY_METADATA
 
 SCHEMES = ("http", "https", "rtmp", "rtmps", "rtp", "rtsp", "rtsps", "srt", "tcp", "udp")
 # Not "file": a playlist on a server must not get to name local files.

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from tests.data.numbered_videos import assert_shows, picture
+from tests.video.numbered_videos import assert_shows, picture
 from tsm.data.flow import read_inputs
-from tsm.data.readers import open_video
 from tsm.errors import VideoError
+from tsm.video.readers import open_video
 
 
 def write_frames(folder, names):

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from tsm.data.video_file import ANY_METADATA
+from tsm.video.video_file import ANY_METADATA
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "videos"
 MANIFEST = {

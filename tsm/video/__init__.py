@@ -1,0 +1,1 @@
+"""Reads exact frames from files, folders and live sources."""
