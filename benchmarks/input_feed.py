@@ -23,13 +23,13 @@ from tsm.config import ConfigSource, DataConfig, load_config
 from tsm.data import BatchTransform, VideoDataset, collate
 from tsm.data.augmentation import random_view
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD
-from tsm.data.catalog import Catalog
+from tsm.data.catalog.listing import Catalog
+from tsm.data.catalog.manifest import write_manifest
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.dataset import recipe_dataset
 from tsm.data.loader import training_loader
-from tsm.data.manifest import write_manifest
 from tsm.data.sampling import sample_segments
 from tsm.data.skipping import Skipped
-from tsm.data.sources import read_catalog
 from tsm.ops._transform_clips import reference, transform_clips
 from tsm.training.network import build_network
 from tsm.training.step import TrainingStep

@@ -14,10 +14,10 @@ import torch
 from benchmarks.input_feed import Findings, Setup, augmented
 from tsm.config import Config
 from tsm.data import VideoDataset, open_video
-from tsm.data.catalog import Catalog, Example
+from tsm.data.catalog.listing import Catalog, Example
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
-from tsm.data.sources import read_catalog
 from tsm.training.trainer import choose_splits, skip_missing
 
 TIMES_SHORT_FILE = 2

@@ -3,8 +3,8 @@ import pytest
 from tests.toys import write_colours
 from tsm import TSMError
 from tsm.data import VideoDataset
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.directions import mirrored_labels
-from tsm.data.sources import read_catalog
 
 
 def test_names_in_any_style_are_paired():

@@ -17,9 +17,9 @@ from tests.video.numbered_videos import (
 from tsm import TSMError
 from tsm.cli import main
 from tsm.data import VideoDataset, open_video
-from tsm.data.catalog import prepared_name
+from tsm.data.catalog.listing import prepared_name
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.preparation import Preparation
-from tsm.data.sources import read_catalog
 from tsm.errors import VideoError
 from tsm.video.prepared_video import Encoding, write_prepared
 

@@ -11,7 +11,7 @@ from tests.toys import COLOURS, write_colours
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
 from tsm.cli import main
 from tsm.config import load_config
-from tsm.data.catalog import Example
+from tsm.data.catalog.listing import Example
 from tsm.inference.clips import average_views
 from tsm.training import evaluation
 from tsm.training.predictions import Predictions, combine

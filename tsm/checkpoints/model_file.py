@@ -24,7 +24,7 @@ from tsm.config import (
     require,
     require_within,
 )
-from tsm.data.annotations.text import escaped
+from tsm.data.catalog.text import escaped
 from tsm.errors import ArgumentError, TSMError
 from tsm.files import write_file
 from tsm.models.network import TSM

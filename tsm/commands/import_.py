@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from tsm.checkpoints.model_file import save_model
     from tsm.checkpoints.peers.convert import convert
-    from tsm.data.annotations.class_list import read_class_list
+    from tsm.data.catalog.class_list import read_class_list
     from tsm.files import new_file
 
     out, names = new_file(arguments.OUT, ".safetensors"), arguments.get("classes")

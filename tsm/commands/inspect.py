@@ -27,8 +27,8 @@ def run(arguments: Namespace) -> int:
     if (sheet := arguments.get("sheet")) is not None:
         new_file(sheet, *SHEET_SUFFIXES, parents=True)
 
+    from tsm.data.catalog.sources import read_catalog
     from tsm.data.inspection import Inspection
-    from tsm.data.sources import read_catalog
     from tsm.training.progress import ProgressBar
 
     catalog = read_catalog(arguments.DATA, config.data)

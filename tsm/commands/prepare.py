@@ -26,8 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from rich.filesize import decimal
 
+    from tsm.data.catalog.sources import read_catalog
     from tsm.data.preparation import Preparation
-    from tsm.data.sources import read_catalog
     from tsm.training.progress import ProgressBar, say
     from tsm.video.prepared_video import Encoding
 

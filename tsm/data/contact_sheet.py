@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from tsm.config import Config
 from tsm.data.batch import BatchTransform, collate
-from tsm.data.catalog import UNSPLIT, Catalog, Example
+from tsm.data.catalog.listing import UNSPLIT, Catalog, Example
 from tsm.data.dataset import recipe_dataset
 from tsm.errors import TSMError, VideoError
 from tsm.files import writing

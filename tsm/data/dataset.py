@@ -27,12 +27,12 @@ from tsm.config import (
 )
 from tsm.data.augmentation import centre_view, multi_scale_view, random_jitter, random_view
 from tsm.data.batch import Clip
-from tsm.data.catalog import Catalog
+from tsm.data.catalog.listing import Catalog
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.directions import mirrored_labels
 from tsm.data.flow import negate_x, read_inputs
 from tsm.data.rand_augment import rand_augment
 from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
-from tsm.data.sources import read_catalog
 from tsm.errors import ArgumentError, TSMError, VideoError
 from tsm.files import scratch_folder
 from tsm.video.readers import open_reader

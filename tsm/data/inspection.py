@@ -6,8 +6,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from tsm.config import DataConfig
-from tsm.data.catalog import UNSPLIT, Catalog, Example
-from tsm.data.overruns import overruns
+from tsm.data.catalog.listing import UNSPLIT, Catalog, Example
+from tsm.data.catalog.overruns import overruns
 from tsm.data.workers import map_unordered
 from tsm.errors import VideoError
 from tsm.video.readers import open_video

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tsm.data.catalog import Catalog, prepared_name
-from tsm.data.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
+from tsm.data.catalog.listing import Catalog, prepared_name
+from tsm.data.catalog.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, remove_leftovers

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from tsm.data.catalog import Catalog
+from tsm.data.catalog.listing import Catalog
 from tsm.errors import VideoError
 
 log = logging.getLogger(__name__)

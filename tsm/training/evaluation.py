@@ -8,9 +8,9 @@ from typing import cast
 
 from tsm.checkpoints.model_file import load_model
 from tsm.config import Config, DataConfig, Member, Precision, load_config
-from tsm.data.catalog import UNSPLIT, Catalog, Splits, ordered
+from tsm.data.catalog.listing import UNSPLIT, Catalog, Splits, ordered
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.skipping import Skipped
-from tsm.data.sources import read_catalog
 from tsm.device import place
 from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine

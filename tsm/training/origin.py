@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tsm.config import Config
-from tsm.data.catalog import Catalog, Example
+from tsm.data.catalog.listing import Catalog, Example
 from tsm.errors import TSMError
 from tsm.training.progress import some
 

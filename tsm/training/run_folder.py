@@ -11,7 +11,7 @@ import yaml
 
 from tsm.checkpoints.model_file import MODEL_FILE
 from tsm.config import Config, load_config, read_recipe
-from tsm.data.catalog import Splits
+from tsm.data.catalog.listing import Splits
 from tsm.errors import TSMError
 from tsm.files import OWN_FILES, locked, write_file
 from tsm.training.curves import CURVES_FILES

@@ -12,7 +12,7 @@ from torch import Tensor
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
 from tsm.config import MAX_CLIP_VALUES, DataConfig, EvalConfig, flow_fields, require_within
 from tsm.data.batch import BatchTransform, Clip
-from tsm.data.catalog import Catalog
+from tsm.data.catalog.listing import Catalog
 from tsm.data.dataset import VideoDataset
 from tsm.data.flow import played_backwards
 from tsm.data.loader import Loader

@@ -13,11 +13,11 @@ from torch import nn
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
 from tsm.config import Config, ConfigSource, EvalConfig
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
-from tsm.data.catalog import UNSPLIT, Catalog
+from tsm.data.catalog.holdout import check_groups_apart, hold_out
+from tsm.data.catalog.listing import UNSPLIT, Catalog
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.dataset import recipe_dataset, typical_duration
-from tsm.data.holdout import check_groups_apart, hold_out
 from tsm.data.skipping import Skipped
-from tsm.data.sources import read_catalog
 from tsm.device import choose_dtype, place
 from tsm.errors import ArgumentError, TSMError
 from tsm.inference.engine import Engine, infer

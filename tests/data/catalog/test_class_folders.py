@@ -5,7 +5,7 @@ import pytest
 
 from tests.video.numbered_videos import MANIFEST
 from tsm import TSMError
-from tsm.data.sources import read_catalog
+from tsm.data.catalog.sources import read_catalog
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tsm.data.catalog import Example, Splits
+from tsm.data.catalog.listing import Example, Splits
 from tsm.errors import ArgumentError
 
 

@@ -9,12 +9,12 @@ from os import PathLike
 from pathlib import Path
 
 from tsm.config import DataConfig
-from tsm.data.annotations import official
-from tsm.data.annotations.class_list import classes_beside
-from tsm.data.annotations.clip_table import CUTTING, find_clip_table, read_clips
-from tsm.data.annotations.list_file import read_list
-from tsm.data.annotations.locator import Locator
-from tsm.data.catalog import (
+from tsm.data.catalog import official
+from tsm.data.catalog.class_folders import read_class_folders
+from tsm.data.catalog.class_list import classes_beside
+from tsm.data.catalog.clip_table import CUTTING, find_clip_table, read_clips
+from tsm.data.catalog.list_file import read_list
+from tsm.data.catalog.listing import (
     SPLIT_NAMES,
     UNSPLIT,
     Catalog,
@@ -24,9 +24,9 @@ from tsm.data.catalog import (
     list_folder,
     ordered,
 )
-from tsm.data.class_folders import read_class_folders
-from tsm.data.manifest import MANIFEST, read_manifest
-from tsm.data.overruns import warn_of_overruns
+from tsm.data.catalog.locator import Locator
+from tsm.data.catalog.manifest import MANIFEST, read_manifest
+from tsm.data.catalog.overruns import warn_of_overruns
 from tsm.errors import ArgumentTypeError, TSMError
 from tsm.video.video import has_video_suffix
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tsm import TSMError
-from tsm.data.annotations.class_list import read_class_list
+from tsm.data.catalog.class_list import read_class_list
 
 NAMES = ["wave, then bow", "3 point shot", "café"]
 

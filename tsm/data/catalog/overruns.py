@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain
 
 from tsm.config import Decoder
-from tsm.data.catalog import Catalog, Example
+from tsm.data.catalog.listing import Catalog, Example
 from tsm.errors import VideoError
 from tsm.video.readers import open_video
 from tsm.video.video import Video

@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from tsm.data.annotations.text import escaped
-from tsm.data.catalog import Catalog, Example, ordered
+from tsm.data.catalog.listing import Catalog, Example, ordered
+from tsm.data.catalog.text import escaped
 from tsm.errors import TSMError
 from tsm.files import writing
 

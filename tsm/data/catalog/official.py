@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tsm.data.annotations.class_list import classes_beside, read_class_list
-from tsm.data.annotations.clip_table import split_named
-from tsm.data.annotations.locator import find_by_stem, stem_of
-from tsm.data.annotations.table import find_table
-from tsm.data.annotations.text import (
+from tsm.data.catalog.class_list import classes_beside, read_class_list
+from tsm.data.catalog.clip_table import split_named
+from tsm.data.catalog.listing import UNSPLIT, Catalog, Example, Splits, ordered
+from tsm.data.catalog.locator import find_by_stem, stem_of
+from tsm.data.catalog.table import find_table
+from tsm.data.catalog.text import (
     bad_line,
     clean_label,
     escaped,
@@ -22,7 +23,6 @@ from tsm.data.annotations.text import (
     typed_label,
     whole_number,
 )
-from tsm.data.catalog import UNSPLIT, Catalog, Example, Splits, ordered
 from tsm.errors import TSMError
 
 log = logging.getLogger(__name__)

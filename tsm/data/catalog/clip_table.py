@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from tsm.data.annotations.locator import Locator
-from tsm.data.annotations.table import Table, find_table
-from tsm.data.annotations.text import bad_line, typed_label, whole_number
-from tsm.data.catalog import SPLIT_NAMES, UNSPLIT, Example
+from tsm.data.catalog.listing import SPLIT_NAMES, UNSPLIT, Example
+from tsm.data.catalog.locator import Locator
+from tsm.data.catalog.table import Table, find_table
+from tsm.data.catalog.text import bad_line, typed_label, whole_number
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from tsm.data.catalog import list_folder
-from tsm.data.class_folders import Entry, holds_frames, visible_entries
+from tsm.data.catalog.class_folders import Entry, holds_frames, visible_entries
+from tsm.data.catalog.listing import list_folder
 from tsm.errors import masked
 from tsm.video.video import has_video_suffix
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tsm.data.annotations.text import (
+from tsm.data.catalog.text import (
     WHOLE_NUMBER,
     bad_line,
     clean_label,

@@ -5,8 +5,8 @@ import pytest
 from tests.video.numbered_videos import write_video
 from tsm import TSMError
 from tsm.config import DataConfig
-from tsm.data.catalog import Example
-from tsm.data.sources import read_catalog
+from tsm.data.catalog.listing import Example
+from tsm.data.catalog.sources import read_catalog
 
 VIDEOS = ["clips/a 1.mp4", "clips/caf\u00e9.MOV", "frames/take 2/1.jpg", "frames/b/1.jpg"]
 CLEAN = "path,label,start,end\nclips/a 1.mp4,wave,1.5,62\nclips/caf\u00e9.MOV,clap,,\n"

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsm import TSMError
-from tsm.data.catalog import Example
-from tsm.data.holdout import check_groups_apart, hold_out
+from tsm.data.catalog.holdout import check_groups_apart, hold_out
+from tsm.data.catalog.listing import Example
 
 PERSON = r"_s(\d+)_"
 

@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from tsm.config import MAX_CLASSES
-from tsm.data.annotations.locator import Locator
-from tsm.data.annotations.text import bad_line, numbered_lines
-from tsm.data.catalog import Example
+from tsm.data.catalog.listing import Example
+from tsm.data.catalog.locator import Locator
+from tsm.data.catalog.text import bad_line, numbered_lines
 from tsm.errors import VideoError
 from tsm.video.readers import open_video
 from tsm.video.video import has_video_suffix

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import product
 from pathlib import Path
 
-from tsm.data.annotations.text import bad_line, read_text
+from tsm.data.catalog.text import bad_line, read_text
 
 DELIMITERS = ",;\t|"
 LINES_BEFORE_HEADER = 30

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tsm.data.annotations.text import clean_label, escaped
-from tsm.data.catalog import (
+from tsm.data.catalog.listing import (
     SPLIT_NAMES,
     UNSPLIT,
     Catalog,
@@ -16,6 +15,7 @@ from tsm.data.catalog import (
     list_folder,
     ordered,
 )
+from tsm.data.catalog.text import clean_label, escaped
 from tsm.errors import TSMError
 from tsm.video.video import IMAGE_SUFFIXES, VIDEO_SUFFIXES, has_video_suffix
 

@@ -1,1 +1,0 @@
-"""Files that list videos and their labels."""

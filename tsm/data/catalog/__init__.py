@@ -1,0 +1,1 @@
+"""What a `DATA` lists: class folders, tables, benchmarks' files or prepared data."""
