@@ -10,8 +10,9 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from tests.ops import emulator
-from tsm.ops import _batch_norm_launch, _dispatch
+from tsm.ops import _dispatch
 from tsm.ops._runtime import Kernel
+from tsm.ops.resnet import _batch_norm_launch
 
 settings.register_profile(
     "seeded",

@@ -11,7 +11,7 @@ from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.cli import main
 from tsm.inference.engine import Engine, infer
 from tsm.inference.graphs import Graph
-from tsm.models import folded
+from tsm.models.fast import folded
 
 CASES = {**RESNETS, "mobilenet": {"backbone": "mobilenetv2_050"}}
 

@@ -12,9 +12,15 @@ from tsm.config import Precision
 from tsm.device import choose_inference_dtype
 from tsm.errors import TSMError
 from tsm.inference.graphs import Graph
-from tsm.models.folded import FoldedResNet
+from tsm.models.fast.folded import FoldedResNet
+from tsm.models.fast.resnet import (
+    LIBRARIES,
+    has_global_hooks,
+    is_bare,
+    is_bare_throughout,
+    read_resnet,
+)
 from tsm.models.network import TSM
-from tsm.models.resnet import LIBRARIES, has_global_hooks, is_bare, is_bare_throughout, read_resnet
 from tsm.ops import _dispatch
 
 # Past this many values in a batch, the GPU takes longer than the host's launches.

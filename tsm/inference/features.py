@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tsm.errors import TSMError
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.windows import Windows
-from tsm.models.fused import frame_features
+from tsm.models.fast.fused import frame_features
 from tsm.models.network import TSM
 
 Per = Literal["video", "clip", "frame"]

@@ -7,8 +7,8 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+from tsm.models.fast.resnet import is_bare_throughout
 from tsm.models.network import TSM
-from tsm.models.resnet import is_bare_throughout
 from tsm.models.shift import ShiftedConv2d
 from tsm.ops._temporal_shift import group_ends
 

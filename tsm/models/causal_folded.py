@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from tsm.models.causal import CachedShift, CausalStep
-from tsm.models.folded import FoldedBlock, FoldedResNet
+from tsm.models.fast.folded import FoldedBlock, FoldedResNet
+from tsm.models.fast.resnet import Block, Parts, read_resnet
 from tsm.models.network import TSM
-from tsm.models.resnet import Block, Parts, read_resnet
 from tsm.ops import _dispatch
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from tsm.config import require_choice
 from tsm.errors import ArgumentError
 from tsm.models.backbone import create_backbone, use_im2col_stem
-from tsm.models.fused import describe_path, frame_features
+from tsm.models.fast.fused import describe_path, frame_features
+from tsm.models.fast.replay import release_graphs
 from tsm.models.heads import create_heads
-from tsm.models.replay import release_graphs
 from tsm.models.shift import add_shift, residual_blocks, select_blocks
 from tsm.models.temporal import Affinity, add_non_local, add_temporal_pool
 from tsm.ops._checks import check_int, check_tensor

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from tsm.models.resnet import Block, Layer, Parts
-from tsm.ops import _stem
+from tsm.models.fast.resnet import Block, Layer, Parts
 from tsm.ops._capture import side_stream
-from tsm.ops._pointwise_conv import CHANNEL_STEP, DTYPES, PointwiseConv
 from tsm.ops._runtime import packed_nhwc
-from tsm.ops._shift_in_place import shift_in_place, undo_shift
+from tsm.ops.resnet import _stem
+from tsm.ops.resnet._pointwise_conv import CHANNEL_STEP, DTYPES, PointwiseConv
+from tsm.ops.resnet._shift_in_place import shift_in_place, undo_shift
 
 # A smaller tensor stays in L2, where a shifted copy is the quickest.
 _LARGE_BYTES = 2**24

@@ -10,7 +10,7 @@ import tsm
 from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine
-from tsm.ops import _batch_norm_launch
+from tsm.ops.resnet import _batch_norm_launch
 
 CASES = {**RESNETS, "some blocks": {"shift_blocks": ["layer1.1", "layer3.0"]}}
 

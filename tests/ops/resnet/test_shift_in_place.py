@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.ops.checks import assert_same, on_kernels, whole_numbers
 from tsm.ops._runtime import WHOLE_PACKS, packed_nhwc
-from tsm.ops._shift_in_place import shift_in_place, undo_shift
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
+from tsm.ops.resnet._shift_in_place import shift_in_place, undo_shift
 
 
 @on_kernels

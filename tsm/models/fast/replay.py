@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tsm.models.resnet import Block, Layer, Parts
-from tsm.ops._batch_norm import refuse_double_backward
+from tsm.models.fast.resnet import Block, Layer, Parts
 from tsm.ops._capture import capturing, own_stream
+from tsm.ops.resnet._batch_norm import refuse_double_backward
 
 _FIRST_REPEATS = 3
 # A capture costs several steps. After a graph that did not win them back, the next waits longer.

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops.checks import assert_refuses, assert_same, on_gpu, on_kernels
-from tsm.ops import _pointwise_conv
-from tsm.ops._pointwise_conv import DTYPES, PointwiseConv
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
+from tsm.ops.resnet import _pointwise_conv
+from tsm.ops.resnet._pointwise_conv import DTYPES, PointwiseConv
 
 
 def draw(*shape, dtype=torch.float16, device="cpu"):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from tsm.models.shift import ShiftedConv2d
-from tsm.ops._batch_norm import CHANNEL_UNIT
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
+from tsm.ops.resnet._batch_norm import CHANNEL_UNIT
 
 LIBRARIES = ("timm", "torch", "tsm")
 _DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}

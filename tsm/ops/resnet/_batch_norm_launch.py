@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tsm.ops._runtime import PACK_BYTES, WHOLE_PACKS, Kernel, ceil_div, divisor_fields, struct
-from tsm.ops._stem import pool_axes
 from tsm.ops._temporal_shift import Groups
+from tsm.ops.resnet._stem import pool_axes
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _BLOCK = 512

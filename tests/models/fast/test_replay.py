@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tsm
 from tests.models.networks import small_tsm
 from tests.ops.checks import assert_same, on_gpu
-from tsm.models import replay
+from tsm.models.fast import replay
 
 pytestmark = on_gpu
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tsm.models.replay import release_graphs, run_or_replay
-from tsm.models.resnet import Block, Parts, read_resnet
-from tsm.ops import _dispatch, _stem
-from tsm.ops._batch_norm import Forked, Skip, batch_norm_relu
-from tsm.ops._batch_norm_launch import Fork, Scratch
+from tsm.models.fast.replay import release_graphs, run_or_replay
+from tsm.models.fast.resnet import Block, Parts, read_resnet
+from tsm.ops import _dispatch
 from tsm.ops._runtime import WHOLE_PACKS, packed_nhwc
 from tsm.ops._temporal_shift import Groups
+from tsm.ops.resnet import _stem
+from tsm.ops.resnet._batch_norm import Forked, Skip, batch_norm_relu
+from tsm.ops.resnet._batch_norm_launch import Fork, Scratch
 
 Follower = Block | nn.Module | None
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.ops.checks import assert_same, layouts, on_kernels, whole_numbers
-from tsm.ops import _stem
 from tsm.ops._runtime import WHOLE_PACKS, packed_nhwc
+from tsm.ops.resnet import _stem
 
 sides = st.integers(1, 13)
 dtypes = st.sampled_from(list(WHOLE_PACKS))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, TSMError
-from tsm.ops import _batch_norm_launch as kernels
-from tsm.ops._batch_norm_launch import Fork, Norm, Scratch
 from tsm.ops._runtime import packed_nhwc
-from tsm.ops._stem import max_pool_before_norm
 from tsm.ops._temporal_shift import move_groups
+from tsm.ops.resnet import _batch_norm_launch as kernels
+from tsm.ops.resnet._batch_norm_launch import Fork, Norm, Scratch
+from tsm.ops.resnet._stem import max_pool_before_norm
 
 CHANNEL_UNIT = 8
 """Channel counts, and the ends of a fused shift's groups, are multiples of this."""

@@ -9,9 +9,9 @@ from torch import nn
 import tsm
 from tests.models.weights import randomised
 from tests.ops.checks import assert_refuses, assert_same, laid_out, layouts, on_gpu, on_kernels
-from tsm.ops._batch_norm import Skip, batch_norm_relu, reference
-from tsm.ops._batch_norm_launch import Fork, Scratch
 from tsm.ops._temporal_shift import STEPS, Groups
+from tsm.ops.resnet._batch_norm import Skip, batch_norm_relu, reference
+from tsm.ops.resnet._batch_norm_launch import Fork, Scratch
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 

@@ -1,0 +1,1 @@
+"""The fused, replayed and folded paths, which compute what the plain modules do."""

@@ -1,0 +1,1 @@
+"""The private ops of the fused and the folded ResNet."""
