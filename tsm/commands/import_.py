@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from jsonargparse import ArgumentParser, Namespace
 
 if TYPE_CHECKING:
-    from tsm.checkpoints.peers.convert import Conversion
+    from tsm.checkpoints.importers.convert import Conversion
 
 SETTINGS = ("num_segments", "shift_div", "sampling", "clip_seconds")
 JESTER_AND_SOMETHING_CLASSES = (27, 174)
@@ -25,8 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from tsm.checkpoints.importers.convert import convert
     from tsm.checkpoints.model_file import save_model
-    from tsm.checkpoints.peers.convert import convert
     from tsm.data.catalog.class_list import read_class_list
     from tsm.files import new_file
 

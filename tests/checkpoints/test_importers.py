@@ -12,8 +12,8 @@ import torch
 import tsm
 from tests.checkpoints import peer_networks as peers
 from tests.models.weights import randomised
+from tsm.checkpoints.importers.convert import convert
 from tsm.checkpoints.model_file import load_model
-from tsm.checkpoints.peers.convert import convert
 from tsm.cli import main
 
 TOLERANCE = {"atol": 5e-4, "rtol": 0}

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from tsm.checkpoints.importers import mmaction2, paddlevideo, paper
+from tsm.checkpoints.importers.findings import Findings, rename
+from tsm.checkpoints.importers.pickles import read_checkpoint
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing
-from tsm.checkpoints.peers import mmaction2, paddlevideo, paper
-from tsm.checkpoints.peers.findings import Findings, rename
-from tsm.checkpoints.peers.pickles import read_checkpoint
 from tsm.config import MAX_SEGMENTS, Sampling, require, require_within
 from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError

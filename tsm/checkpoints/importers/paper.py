@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import (
+from tsm.checkpoints.importers.findings import (
     Findings,
     Rule,
     mobilenet_layer,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import (
+from tsm.checkpoints.importers.findings import (
     Findings,
     Rule,
     mobilenet_layer,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tsm.checkpoints.peers.findings import Findings, Rule, telling_name
+from tsm.checkpoints.importers.findings import Findings, Rule, telling_name
 
 # As in TSN_k400.pdparams and output/ppTSM/.
 _NETWORK = r"(?i)(?<![a-z])(?:pp)?(ts[mn])(?![a-z])"
