@@ -6,11 +6,11 @@ import av
 import numpy as np
 
 from tsm.config import load_config
+from tsm.evaluation.evaluate import evaluate
+from tsm.evaluation.metrics import describe_scores
 from tsm.inference import load
+from tsm.progress import say
 from tsm.training import run_folder, train
-from tsm.training.evaluation import evaluate
-from tsm.training.metrics import describe_scores
-from tsm.training.progress import say
 
 SIDE = 48
 # Every class shows the same eight pictures of a disc, numbered from left to right.

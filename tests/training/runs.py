@@ -17,8 +17,8 @@ from torch import nn
 import tsm
 from tests.toys import ColourModel, toy_config
 from tsm.config import load_config
+from tsm.evaluation.evaluate import evaluate
 from tsm.training.checkpoint import read_checkpoint
-from tsm.training.evaluation import evaluate
 
 # Everything that has a state or draws random numbers. 12 videos make three steps an epoch.
 STATEFUL = {

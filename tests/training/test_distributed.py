@@ -13,7 +13,7 @@ from tests.toys import write_colours
 from tests.training.runs import JOINED, VIEWS, FrozenColourModel, train
 from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
 from tsm.config import load_config
-from tsm.training.evaluation import evaluate
+from tsm.evaluation.evaluate import evaluate
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from tests.toys import write_colours
 from tests.training.runs import signal_group, train
 from tests.training.test_resuming import CHECKPOINT, exit_status
+from tsm import progress
 from tsm.data.workers import start_steadfast
-from tsm.training import progress
 from tsm.training.checkpoint import read_checkpoint
 from tsm.training.stopping import deferred_signals
 

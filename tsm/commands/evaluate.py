@@ -37,9 +37,9 @@ def run(arguments: Namespace) -> int:
     config = load_config(given.get("config"), flags | {"device": given.get("device", "auto")})
     ensemble = parse_ensemble(given.get("ensemble", "[]"))
 
-    from tsm.training.distributed import rank
-    from tsm.training.evaluation import evaluate
-    from tsm.training.metrics import describe_scores
+    from tsm.distributed import rank
+    from tsm.evaluation.evaluate import evaluate
+    from tsm.evaluation.metrics import describe_scores
 
     out = Path(given["out"]) if given.get("out") else None
     split, predictions = evaluate(

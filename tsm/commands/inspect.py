@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
 
     from tsm.data.catalog.sources import read_catalog
     from tsm.data.inspection import Inspection
-    from tsm.training.progress import ProgressBar
+    from tsm.progress import ProgressBar
 
     catalog = read_catalog(arguments.DATA, config.data)
     inspection = Inspection(catalog, config.data)

@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
     from tsm.data.catalog.sources import read_catalog
     from tsm.data.preparation import Preparation
-    from tsm.training.progress import ProgressBar, say
+    from tsm.progress import ProgressBar, say
     from tsm.video.prepared_video import Encoding
 
     data, out, config = Path(arguments.DATA), Path(arguments.OUT), data_config(arguments)

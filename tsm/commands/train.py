@@ -28,8 +28,8 @@ def run(arguments: Namespace) -> int:
     resume = flags.pop("resume", False)
     config = given_settings(recipe, flags)
 
+    from tsm.distributed import rank
     from tsm.training import train
-    from tsm.training.distributed import rank
 
     run_folder = train(folder, out, config=config, resume=resume)
     if rank() == 0:

@@ -12,14 +12,14 @@ from tsm.data.dataset import VideoDataset
 from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
 from tsm.data.workers import explaining_deaths
+from tsm.distributed import everyone, processes, rank, share_buffers
 from tsm.errors import TSMError
+from tsm.evaluation.metrics import Scores, describe_scores
+from tsm.evaluation.scoring import Scorer
 from tsm.inference.engine import Engine
-from tsm.training.distributed import everyone, processes, rank, share_buffers
-from tsm.training.metrics import Scores, describe_scores
-from tsm.training.progress import ProgressBar, say
+from tsm.progress import ProgressBar, say
 from tsm.training.record import Record
 from tsm.training.run_folder import CHECKPOINT_FILE
-from tsm.training.scoring import Scorer
 from tsm.training.step import TrainingStep
 from tsm.training.stopping import Stopped, deferred_signals, explaining_batch_norm
 from tsm.training.waiting import WaitMeter

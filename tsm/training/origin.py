@@ -12,7 +12,7 @@ from typing import Any
 from tsm.config import Config
 from tsm.data.catalog.listing import Catalog, Example
 from tsm.errors import TSMError
-from tsm.training.progress import some
+from tsm.progress import some
 
 MAY_CHANGE = (
     *("device", "data.root", "data.workers", "data.max_unreadable"),

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
+from tsm.distributed import everyone, first_only, rank
 from tsm.errors import TSMError
 from tsm.files import write_file
 from tsm.training.checkpoint import read_checkpoint, write_checkpoint
 from tsm.training.curves import Curves
-from tsm.training.distributed import everyone, first_only, rank
 from tsm.training.run_folder import CHECKPOINT_FILE, write_metrics
 from tsm.training.step import TrainingStep
 

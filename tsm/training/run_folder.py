@@ -12,10 +12,10 @@ import yaml
 from tsm.checkpoints.model_file import MODEL_FILE
 from tsm.config import Config, load_config, read_recipe
 from tsm.data.catalog.listing import Splits
+from tsm.distributed import first_only
 from tsm.errors import TSMError
 from tsm.files import OWN_FILES, locked, write_file
 from tsm.training.curves import CURVES_FILES
-from tsm.training.distributed import first_only
 from tsm.training.origin import fixed_settings, require_same_origin
 
 CHECKPOINT_FILE = "checkpoint.safetensors"

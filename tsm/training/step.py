@@ -12,7 +12,7 @@ from torchvision.tv_tensors import Video
 
 from tsm.config import TrainConfig
 from tsm.device import choose_dtype
-from tsm.training.distributed import parallel
+from tsm.distributed import parallel
 from tsm.training.optimizer import make_optimizer, make_schedule
 
 

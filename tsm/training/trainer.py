@@ -19,14 +19,18 @@ from tsm.data.catalog.sources import read_catalog
 from tsm.data.dataset import recipe_dataset, typical_duration
 from tsm.data.skipping import Skipped
 from tsm.device import choose_dtype, place
+from tsm.distributed import everyone, first_only, join, processes, rank
 from tsm.errors import ArgumentError, TSMError
+from tsm.evaluation.metrics import describe_scores
+from tsm.evaluation.report import REPORT_FILE, write_report
+from tsm.evaluation.scoring import Scorer
+from tsm.evaluation.tables import write_tables
 from tsm.inference.engine import Engine, infer
 from tsm.models.network import FLOW_MEAN, FLOW_STD, TSM
+from tsm.progress import say, some
 from tsm.training import run_folder
 from tsm.training.checkpoint import read_checkpoint
-from tsm.training.distributed import everyone, first_only, join, processes, rank
 from tsm.training.loop import Loop
-from tsm.training.metrics import describe_scores
 from tsm.training.network import build_network, resolve_config, settings_of, start_training
 from tsm.training.origin import (
     describe_origin,
@@ -35,12 +39,8 @@ from tsm.training.origin import (
     require_same_videos,
     unpack_videos,
 )
-from tsm.training.progress import say, some
 from tsm.training.record import Record
-from tsm.training.report import REPORT_FILE, write_report
-from tsm.training.scoring import Scorer
 from tsm.training.stopping import explaining_memory
-from tsm.training.tables import write_tables
 
 LESS_MEMORY = "start a new run with half the --train.batch_size and twice the --train.accumulate"
 

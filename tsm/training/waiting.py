@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tsm.training.progress import say
+from tsm.progress import say
 
 TOLERATED_SHARE = 0.2
 # Long enough to judge by, without waiting for the end of an epoch of hours.

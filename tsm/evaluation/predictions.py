@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tsm.data.catalog.listing import Example
 from tsm.errors import TSMError
-from tsm.training.metrics import Scores, summarize, true_class_ranks
+from tsm.evaluation.metrics import Scores, summarize, true_class_ranks
 from tsm.video.video import has_video_suffix
 
 

@@ -12,17 +12,17 @@ from tsm.data.catalog.listing import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.skipping import Skipped
 from tsm.device import place
+from tsm.distributed import first_only, join
 from tsm.errors import ArgumentError, TSMError
+from tsm.evaluation.predictions import Predictions, combine
+from tsm.evaluation.report import write_report
+from tsm.evaluation.scoring import Scorer
+from tsm.evaluation.tables import write_tables
 from tsm.inference.engine import Engine
 from tsm.models.network import TSM
-from tsm.training.distributed import first_only, join
-from tsm.training.predictions import Predictions, combine
-from tsm.training.progress import say, some
-from tsm.training.report import write_report
+from tsm.progress import say, some
 from tsm.training.run_folder import CONFIG_FILE, new_folder, read_split, require_unused
-from tsm.training.scoring import Scorer
 from tsm.training.stopping import explaining_memory
-from tsm.training.tables import write_tables
 
 BATCH_SIZE = 8
 

@@ -6,7 +6,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from tsm.training.progress import some
+from tsm.progress import some
 
 
 class Scores(TypedDict):

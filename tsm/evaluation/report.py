@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from torch import Tensor
 
+from tsm.evaluation.predictions import Predictions
 from tsm.files import write_file
 from tsm.ops._transform_clips import resize
-from tsm.training.predictions import Predictions
 from tsm.video.images import encode_jpeg
 
 REPORT_FILE = "report.html"
@@ -28,7 +28,7 @@ def write_report(
     frames: Callable[[int], Tensor] | None = None,
 ) -> None:
     """`frames` reads the clip of one of the predictions' examples."""
-    source = (files("tsm.training") / "report.html.jinja").read_text(encoding="utf-8")
+    source = (files("tsm.evaluation") / "report.html.jinja").read_text(encoding="utf-8")
     template = Template(source, autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     results = _results(predictions, frames) if predictions and frames else None
     page = template.render(title=title, curves=list(_curves(epochs)), results=results)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tsm.training.metrics import summarize, true_class_ranks
+from tsm.evaluation.metrics import summarize, true_class_ranks
 
 
 def test_mean_class_accuracy_weighs_the_classes_present_equally():

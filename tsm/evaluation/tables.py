@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tsm.evaluation.predictions import Predictions
 from tsm.files import write_file
-from tsm.training.predictions import Predictions
 
 PREDICTIONS_FILE = "predictions.csv"
 CLASSES_FILE = "classes.csv"

@@ -19,12 +19,12 @@ from tsm.data.loader import Loader
 from tsm.data.sampling import DENSE_CLIPS
 from tsm.data.skipping import Skipped
 from tsm.data.workers import default_workers, explaining_deaths
+from tsm.distributed import everyone, processes, rank
 from tsm.errors import TSMError
+from tsm.evaluation.predictions import Predictions
 from tsm.inference.clips import average_views, clip_indices, cut_views
 from tsm.inference.engine import Engine, check_finite
-from tsm.training.distributed import everyone, processes, rank
-from tsm.training.predictions import Predictions
-from tsm.training.progress import ProgressBar
+from tsm.progress import ProgressBar
 
 
 class Scorer:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
-from tsm.training.distributed import rank
+from tsm.distributed import rank
 
 REDRAW_SECONDS = 0.5
 NAMED = 10

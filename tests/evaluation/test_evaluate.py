@@ -12,12 +12,12 @@ from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
 from tsm.cli import main
 from tsm.config import load_config
 from tsm.data.catalog.listing import Example
+from tsm.evaluation import evaluate as evaluation
+from tsm.evaluation.predictions import Predictions, combine
+from tsm.evaluation.report import write_report
+from tsm.evaluation.tables import write_tables
 from tsm.inference.clips import average_views
-from tsm.training import evaluation
-from tsm.training.predictions import Predictions, combine
-from tsm.training.report import write_report
 from tsm.training.run_folder import write_split
-from tsm.training.tables import write_tables
 
 STEPS = Preprocessing(num_segments=2, size=16, crop_scale=0.8, mean=[0.5] * 3, std=[0.2] * 3)
 CLASSES = ["=1+1", "<script>, é", "unseen"]

@@ -1,6 +1,6 @@
 import torch
 
-from tsm.training import progress
+from tsm import progress
 
 
 def test_a_terminal_shows_loss_and_speed(monkeypatch, capsys):

@@ -1,0 +1,1 @@
+"""Scores a model on labelled videos, and reports on it."""
