@@ -19,7 +19,7 @@ from torchvision.transforms.v2 import functional as transforms
 import tsm
 from benchmarks.timing import gpu_microseconds
 from tsm.cli import main as run_command
-from tsm.config import ConfigSource, DataConfig, load_config
+from tsm.config import ConfigSource, DataConfig, TrainConfig, load_config
 from tsm.data import BatchTransform, VideoDataset, collate
 from tsm.data.augmentation import random_view
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD
@@ -27,10 +27,10 @@ from tsm.data.catalog.listing import Catalog
 from tsm.data.catalog.manifest import write_manifest
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.dataset import recipe_dataset
-from tsm.data.loader import training_loader
 from tsm.data.sampling import sample_segments
 from tsm.data.skipping import Skipped
 from tsm.ops._transform_clips import reference, transform_clips
+from tsm.training.batches import training_batches
 from tsm.training.network import build_network
 from tsm.training.step import TrainingStep
 
@@ -84,9 +84,8 @@ def augmented(catalog: Catalog) -> VideoDataset:
 
 def our_batches(setup: Setup, dataset: VideoDataset, batch_size: int) -> Batches:
     skipped = Skipped(1, 0, "the benchmark needs every clip")
-    batches = training_loader(
-        dataset, batch_size, setup.workers, setup.device, skipped, epochs=range(1), seed=0
-    )
+    settings = TrainConfig(epochs=1, batch_size=batch_size)
+    batches = training_batches(dataset, settings, setup.workers, setup.device, skipped)
     return map(BatchTransform(setup.device), filter(None, batches))
 
 

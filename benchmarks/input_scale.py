@@ -12,12 +12,12 @@ import av
 import torch
 
 from benchmarks.input_feed import Findings, Setup, augmented
-from tsm.config import Config
+from tsm.config import Config, TrainConfig
 from tsm.data import VideoDataset, open_video
 from tsm.data.catalog.listing import Catalog, Example
 from tsm.data.catalog.sources import read_catalog
-from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
+from tsm.training.batches import training_batches
 from tsm.training.trainer import choose_splits, skip_missing
 
 TIMES_SHORT_FILE = 2
@@ -104,7 +104,9 @@ def memory(setup: Setup) -> Findings:
     prepared = setup.prepare(setup.copies(2))
     data = write_list(setup.scratch / "list", prepared.path_of(prepared.names()[0]), ROWS)
     dataset, cpu = augmented(read_catalog(data)), torch.device("cpu")
-    batches = training_loader(dataset, 10, 1, cpu, Skipped(1, 0, ""), epochs=range(1), seed=0)
+    batches = training_batches(
+        dataset, TrainConfig(epochs=1, batch_size=10), 1, cpu, Skipped(1, 0, "")
+    )
     sizes = []
     for number, _ in enumerate(islice(batches, CLIPS_READ // 10), 1):
         if number % 10 == 0:

@@ -21,10 +21,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tsm import TSM
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing
+from tsm.checkpoints.model_file import ModelInfo
 from tsm.data.augmentation import centre_view
+from tsm.data.preprocessing import Preprocessing
 from tsm.inference.recognizer import Recognizer
-from tsm.models.causal import CausalStep
+from tsm.models.causal import exchanging, with_cached_shifts
 
 CLASSES, CROP_SCALE = 400, 0.875
 MAX_MILLISECONDS, TIMES_EAGER = 1, 5
@@ -55,9 +56,9 @@ def untrained(backbone: str, size: int, device: str) -> tuple[TSM, ModelInfo]:
 
 def eager_step(model: TSM, size: int, dtype: torch.dtype) -> Callable[[np.ndarray], Tensor]:
     layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
-    step, device = copy.deepcopy(CausalStep(model)), model.classifier.weight.device
-    step.backbone.to(dtype, memory_format=layout)
-    step.classifier.to(dtype)
+    model, device = copy.deepcopy(model).to(dtype), model.classifier.weight.device
+    backbone = with_cached_shifts(model.backbone.to(memory_format=layout))
+    caches: list[Tensor] = []
     mean, std = 255 * torch.tensor([model.mean, model.std], device=device).view(2, 3, 1, 1)
 
     @torch.inference_mode()
@@ -67,7 +68,9 @@ def eager_step(model: TSM, size: int, dtype: torch.dtype) -> Callable[[np.ndarra
         pixels = interpolate(
             box.permute(2, 0, 1)[None].float(), size, mode="bilinear", antialias=True
         )
-        logits = step(((pixels - mean) / std).to(dtype, memory_format=layout))
+        with exchanging(caches) as kept:
+            features = backbone(((pixels - mean) / std).to(dtype, memory_format=layout))
+        caches[:], logits = kept, model.classifier(features)
         return logits[0].float().softmax(0).cpu()
 
     return run

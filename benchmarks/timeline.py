@@ -65,7 +65,7 @@ def accuracy(model: str, clips: list[Path], joined: Path, edges: np.ndarray) -> 
         return [answers[max(t for t in answers if t <= time)] for time in times]
 
     # A stream sees only the past, so its clip centres on the middle half a clip later.
-    delay = stream.interval * recognizer._info.preprocessing.num_segments / 2
+    delay = stream.interval * recognizer._steps.num_segments / 2
     results = {
         "predict, on the separate clips": [recognizer.predict(clip)[0][0] for clip in clips],
         "timeline, at the middle": [

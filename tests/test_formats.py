@@ -11,7 +11,7 @@ from tests.video.numbered_videos import assert_shows
 from tsm.checkpoints.model_file import load_model
 from tsm.config import load_config
 from tsm.data import VideoDataset, open_video
-from tsm.training.run_folder import read_split
+from tsm.data.catalog.split_file import read_split
 
 RUN = Path(__file__).parent / "fixtures/run_v1"
 

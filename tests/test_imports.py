@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,15 @@ PACKAGE = Path(__file__).parents[1] / "tsm"
 
 # A part may import itself and the parts on the lines above its own.
 LAYERS = [
-    {"errors"},
+    {"errors", "csv_text"},
     {"config", "files", "fonts"},
-    {"device", "ops"},
+    {"device", "ops", "video"},
+    {"distributed"},
+    {"progress"},
     {"data", "models"},
     {"checkpoints"},
     {"inference"},
+    {"evaluation"},
     {"training"},
     {"demo", "doctor"},
     {"commands"},
@@ -24,20 +28,39 @@ LAYERS = [
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
-def imported_parts(file):
-    for node in ast.walk(ast.parse(file.read_bytes())):
+def name_of(file):
+    return ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {name_of(file): file for file in PACKAGE.rglob("*.py")}
+
+
+def imported_by(module):
+    """Wherever the import stands, so that one inside a function counts too."""
+    for node in ast.walk(ast.parse(FILES[module].read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{file} has a relative import"
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "tsm" and len(name) > 1)
+            for package, _, name in ((prefix + alias.name).partition(".") for alias in node.names):
+                if package == "tsm":
+                    yield name if name in FILES else name.rpartition(".")[0] or "__init__"
 
 
 def test_imports_run_one_way():
-    for file in PACKAGE.rglob("*.py"):
-        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for other in set(imported_parts(file)) - {part}:
-            assert LEVELS[other] < LEVELS[part], f"{file} imports tsm.{other}"
+    for module in FILES:
+        part = module.partition(".")[0]
+        for other in {name.partition(".")[0] for name in imported_by(module)} - {part}:
+            assert LEVELS[other] < LEVELS[part], f"tsm.{module} imports tsm.{other}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module: set(imported_by(module)) for module in FILES}
+    assert set(TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+def test_only_the_task_turns_logits_into_probabilities():
+    users = {name for name, file in FILES.items() if "softmax(" in file.read_text("utf-8")}
+    assert users == {"models.tasks", "models.heads"}  # attention's are no logits
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"]])

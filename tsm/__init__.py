@@ -10,8 +10,11 @@ from tsm.errors import TSMError
 
 if TYPE_CHECKING:
     from tsm import data, ops
+    from tsm.checkpoints.own_model import save
     from tsm.checkpoints.transfer import transfer
+    from tsm.evaluation.evaluate import evaluate
     from tsm.inference import load
+    from tsm.inference.export import export
     from tsm.models.network import TSM
     from tsm.models.shift import add_shift
     from tsm.ops import ContextProjection, ConvShift, FillDiagonal, Im2ColConv2d, TemporalShift
@@ -27,9 +30,12 @@ __all__ = [
     "TemporalShift",
     "add_shift",
     "data",
+    "evaluate",
+    "export",
     "load",
     "ops",
     "parameter_groups",
+    "save",
     "train",
     "transfer",
 ]
@@ -42,8 +48,11 @@ _HOMES = {
     "TSM": "tsm.models.network",
     "TemporalShift": "tsm.ops",
     "add_shift": "tsm.models.shift",
+    "evaluate": "tsm.evaluation.evaluate",
+    "export": "tsm.inference.export",
     "load": "tsm.inference",
     "parameter_groups": "tsm.training",
+    "save": "tsm.checkpoints.own_model",
     "train": "tsm.training",
     "transfer": "tsm.checkpoints.transfer",
 }

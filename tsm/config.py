@@ -1,8 +1,9 @@
 """The settings of a training run: defaults, then one recipe, then flags."""
 
+import json
 import math
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from difflib import get_close_matches
@@ -20,6 +21,7 @@ from jsonargparse import ArgumentParser
 from tsm.errors import ArgumentError
 
 VERSION = 1
+CONFIG_FILE = "config.yaml"
 
 # Far above any use, and low enough that a slip or a damaged file gets a message, not all memory.
 MAX_CLASSES = 100_000
@@ -341,7 +343,8 @@ def given_settings(source: ConfigSource, flags: Mapping[str, Any] | None = None)
     return settings
 
 
-def parse_ensemble(text: str) -> list[Member]:
+def parse_ensemble(given: str | Sequence[Mapping[str, Any]]) -> list[Member]:
+    text = given if isinstance(given, str) else json.dumps(given, default=str)
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--ensemble", type=list[Member])
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from tsm.config import load_config
+from tsm.distributed import new_folder
 from tsm.evaluation.evaluate import evaluate
 from tsm.evaluation.metrics import describe_scores
 from tsm.inference import load
@@ -26,13 +26,12 @@ def run_demo(out: Path | None = None) -> None:
     """Writes the videos, trains, scores the model and labels a video of each class."""
     out = out or run_folder.unused_folder("demo")
     videos = out / "videos"
-    with run_folder.new_folder(out):
+    with new_folder(out):
         say(f"Writing videos to {videos}. Their classes differ only in the order of the frames.")
         write_videos(videos)
     run = train(videos, out / "run", config="demo")
-    split, predictions = evaluate(run, videos, "test", load_config("demo"))
-    scores = predictions.scores()
-    print(f"{split}: {describe_scores(scores)} (chance is {1 / len(FRAME_ORDERS):.1%})")
+    scores = evaluate(run, videos, "test", config="demo")
+    print(f"test: {describe_scores(scores)} (chance is {1 / len(FRAME_ORDERS):.1%})")
     recognizer = load(run)
     for video in sorted(videos.glob("test/*/00.mp4")):
         ((label, probability),) = recognizer.predict(video, top_k=1)

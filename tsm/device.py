@@ -1,9 +1,12 @@
 """Chooses where, and in what precision, a model runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from tsm.config import Precision
-from tsm.errors import ArgumentError
+from tsm.errors import ArgumentError, TSMError
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
@@ -49,3 +52,13 @@ def place(model: torch.nn.Module, device: torch.device) -> None:
         for module in model.modules():
             if isinstance(module, torch.nn.Conv2d):
                 module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+            raise
+        raise TSMError(f"the device ran out of memory; {remedy}") from None

@@ -6,7 +6,9 @@ They talk through gloo on the host, so that agreeing never waits for a GPU.
 import atexit
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +16,8 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tsm.device import choose_device
-from tsm.errors import ArgumentError, TSMError
-from tsm.training.stopping import Stopped
+from tsm.errors import ArgumentError, Stopped, TSMError
+from tsm.files import locked, require_unused
 
 Result = TypeVar("Result")
 
@@ -67,6 +69,20 @@ def first_only(work: Callable[[], Result]) -> Result:
     """The first process does `work`, such as writing, and all get the result."""
     results: list[Any] = everyone(lambda: work() if rank() == 0 else None)
     return results[0]
+
+
+@contextmanager
+def new_folder(folder: Path | None) -> Iterator[None]:
+    """Claims an unused folder, if one is given, for as long as it is written."""
+
+    def claim() -> None:
+        if folder:
+            ending.enter_context(locked(folder))
+            require_unused(folder)
+
+    with ExitStack() as ending:
+        first_only(claim)
+        yield
 
 
 def parallel(model: nn.Module) -> nn.Module:

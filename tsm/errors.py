@@ -1,6 +1,7 @@
 """The errors that a user can cause. Each message names the cause and, if there is one, the cure."""
 
 import re
+import signal
 
 # A URL that has been through `Path` has lost a slash.
 _START = r"(?i:\b(?:https?|rt[a-z]+|srt|tcp|udp|\w\w+(?=://)):[/\\]+)"
@@ -32,3 +33,11 @@ class ArgumentTypeError(TSMError, TypeError):
 
 class VideoError(TSMError):
     """A video is missing or cannot be decoded."""
+
+
+class Stopped(Exception):
+    """A signal to stop, which was put off until now. Its argument is the signal's number."""
+
+    def as_exit(self) -> BaseException:
+        (number,) = self.args
+        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

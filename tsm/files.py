@@ -4,6 +4,7 @@ Each temporary file has a lock beside it. A lock ends with its process, however 
 temporary file whose lock can be taken is a leftover.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 from secrets import token_hex
+from typing import Any
 
 from tsm.errors import ArgumentError, TSMError
 
@@ -25,7 +27,9 @@ LOCK_FILE = ".tsm-lock"
 _held: dict[tuple[int, Path], object] = {}
 
 
-def new_file(name: str | Path, *suffixes: str, parents: bool = False) -> Path:
+def new_file(
+    name: str | os.PathLike[str], *suffixes: str, parents: bool = False, may_exist: bool = False
+) -> Path:
     """Checks where a command is to write, before the work. `parents` allows absent folders."""
     path = Path(name)
     if path.suffix.lower() not in suffixes:
@@ -34,7 +38,7 @@ def new_file(name: str | Path, *suffixes: str, parents: bool = False) -> Path:
         folder = next(filter(Path.exists, path.parents)) if parents else path.parent
         if not folder.is_dir():
             raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
-        if path.is_symlink() or path.exists():
+        if not may_exist and (path.is_symlink() or path.exists()):
             raise ArgumentError(f"{path} exists; remove it or choose another name")
         with _temporary(folder, PARTIAL_FILES):  # which shows that it is writable
             remove_leftovers(folder.glob(PARTIAL_FILES))
@@ -62,6 +66,19 @@ def writing(path: Path, *, replace: bool = False) -> Iterator[BufferedWriter]:
 def write_file(path: Path, content: bytes, *, replace: bool = False) -> None:
     with writing(path, replace=replace) as file:
         file.write(content)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_file(path, f"{json.dumps(content, indent=2)}\n".encode(), replace=True)
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or contents_of(folder)):
+        raise TSMError(f"{folder} exists and is not an empty folder; choose another with --out")
+
+
+def contents_of(folder: Path) -> set[Path]:
+    return set(folder.iterdir()) - set(folder.glob(OWN_FILES))
 
 
 def sync_folder(folder: Path) -> None:

@@ -49,7 +49,7 @@ def some(names: Sequence[str]) -> str:
 class ProgressBar:
     """Counts clips on a terminal, and stays silent in a log."""
 
-    def __init__(self, title: str, total: int, done: int = 0) -> None:
+    def __init__(self, title: str, total: int, done: int = 0, shown: bool = True) -> None:
         console = Console(file=cast(TextIO, _Stderr()))
         self._bar = Progress(
             TextColumn(title, markup=False),
@@ -58,7 +58,7 @@ class ProgressBar:
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
             console=console,
-            disable=not console.is_terminal or rank() > 0,
+            disable=not (shown and console.is_terminal) or rank() > 0,
             transient=True,
             redirect_stdout=False,
             # A drawing thread could hold a lock at the moment that the workers are forked.

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 
 from tests.toys import ColourModel
 from tsm import TSM, TSMError
-from tsm.checkpoints.model_file import VERSION, ModelInfo, Preprocessing, load_model, save_model
+from tsm.checkpoints.model_file import VERSION, ModelInfo, load_model, save_model
+from tsm.data.preprocessing import Preprocessing
 
 STEPS = Preprocessing(num_segments=2, size=32, crop_scale=0.875, mean=[0.5] * 3, std=[0.25] * 3)
 INFO = ModelInfo(architecture=None, classes=["a", "é", "c"], preprocessing=STEPS, clip_seconds=2.0)

@@ -28,5 +28,5 @@ def test_a_mirrored_clip_has_the_other_label(tmp_path):
     (tmp_path / "blue").rename(tmp_path / "left")
     (tmp_path / "red").rename(tmp_path / "right")
     dataset = VideoDataset(tmp_path, augment=True, mirror=True, swap_directions=True, size=8)
-    clips = [dataset._clip(0, epoch) for epoch in range(12)]
+    clips = [dataset.set_epoch(epoch) or dataset[0] for epoch in range(12)]
     assert {(clip.view.mirror, clip.label) for clip in clips} == {(False, 0), (True, 1)}

@@ -35,7 +35,7 @@ def test_consecutive_fields_are_stacked(flow, device):
 
 def test_a_mirror_negates_x(flow):
     dataset = VideoDataset(flow, num_segments=1, in_channels=4, size=8, augment=True, mirror=True)
-    clips = [dataset._clip(0, epoch) for epoch in range(10)]
+    clips = [dataset.set_epoch(epoch) or dataset[0] for epoch in range(10)]
     assert {clip.view.mirror for clip in clips} == {False, True}
     for clip in clips:
         ((x, y, _, _),) = levels(clip)

@@ -61,6 +61,6 @@ def test_one_process_indexes_a_long_file_for_all(table, monkeypatch):
     list(DataLoader(dataset, batch_size=None, sampler=[0], **options))
     monkeypatch.delattr(index_cache, "build_index")
     assert_shows(dataset[1].frames, [62, 87])
-    folder = dataset._index_folder
+    folder = dataset._decoding._index_folder
     del dataset
     assert not folder.exists()

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from tsm import TSMError
 from tsm.data import BatchTransform, collate, workers
 from tsm.data.augmentation import View
 from tsm.data.batch import Clip
-from tsm.data.workers import allowed_cpus, default_workers, map_unordered
+from tsm.data.workers import allowed_cpus, default_workers, in_threads, map_unordered
 
 
 @pytest.mark.parametrize(
@@ -55,3 +56,30 @@ def test_a_batch_that_does_not_fit_names_the_remedy(small_shared_memory):
 def test_a_killed_worker_is_explained():
     with pytest.raises(TSMError, match="worker process died"):
         list(map_unordered(signal.raise_signal, [signal.SIGKILL] * 2, workers=1))
+
+
+def count_to(number):
+    yield from range(1, number + 1)
+    if number == 4:
+        raise KeyError(number)
+
+
+def test_threads_keep_the_order_pass_errors_on_and_end_when_left():
+    before = set(threading.enumerate())
+    assert list(in_threads(count_to, [3, 0, 5, 1], threads=2, ahead=1)) == [
+        1,
+        2,
+        3,
+        1,
+        2,
+        3,
+        4,
+        5,
+        1,
+    ]
+    with pytest.raises(KeyError):
+        list(in_threads(count_to, [4, 10**9], threads=2, ahead=1))
+    next(in_threads(count_to, [10**9] * 3, threads=2, ahead=1))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()

@@ -7,17 +7,18 @@ import pytest
 import torch
 
 import tsm
+from tests.evaluation.scored import predictions_of
 from tests.toys import COLOURS, write_colours
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
+from tsm.checkpoints.model_file import ModelInfo, save_model
 from tsm.cli import main
-from tsm.config import load_config
 from tsm.data.catalog.listing import Example
+from tsm.data.catalog.split_file import write_split
+from tsm.data.preprocessing import Preprocessing
 from tsm.evaluation import evaluate as evaluation
 from tsm.evaluation.predictions import Predictions, combine
 from tsm.evaluation.report import write_report
 from tsm.evaluation.tables import write_tables
-from tsm.inference.clips import average_views
-from tsm.training.run_folder import write_split
+from tsm.models.tasks import ONE_CLASS
 
 STEPS = Preprocessing(num_segments=2, size=16, crop_scale=0.8, mean=[0.5] * 3, std=[0.2] * 3)
 CLASSES = ["=1+1", "<script>, é", "unseen"]
@@ -43,8 +44,7 @@ def write_model(path, seed=0, **changes):
 
 
 def predict(model, data, **protocol):
-    config = load_config({"eval": protocol, "data.workers": 0, "device": "cpu"})
-    return evaluation.evaluate(model, data, None, config)[1]
+    return predictions_of(model, data, {"eval": protocol, "data.workers": 0, "device": "cpu"})
 
 
 def table(path):
@@ -97,9 +97,9 @@ def test_a_deleted_validation_video_is_named_and_can_be_skipped(data, tmp_path, 
 
 def test_one_sure_view_sways_logits_more_than_probabilities():
     views = torch.tensor([[30.0, 0], [0, 3], [0, 3]])
-    assert average_views(views, "logits").argmax() == 0
+    assert ONE_CLASS.average(views, "logits").argmax() == 0
     expected = views.softmax(1).mean(0)
-    torch.testing.assert_close(average_views(views, "probabilities").softmax(0), expected)
+    torch.testing.assert_close(ONE_CLASS.average(views, "probabilities").softmax(0), expected)
 
 
 def test_an_ensemble_matches_videos_and_classes_by_name():
@@ -173,3 +173,18 @@ def test_the_report_shows_names_as_text(tmp_path):
     assert "<script" not in page and "&lt;script&gt;, é" in page
     assert "<b>66.7%</b>top-1" in page and "<b>0.0%</b>top-1, frames reversed" in page
     assert asked == [1]
+
+
+def test_a_file_a_recognizer_and_a_module_score_alike(data, tmp_path, capsys):
+    model = write_model(tmp_path / "model")
+    assert main(["evaluate", str(model), str(data), "--json"]) == 0
+    printed, recognizer = json.loads(capsys.readouterr().out), tsm.load(model)
+    assert tsm.evaluate(model, data) == tsm.evaluate(recognizer, data) == printed
+    module = recognizer.model.train()
+    for name, source in ("file", model), ("module", module):
+        own = {"size": 16, "crop_scale": 0.8} if source is module else {}
+        tsm.evaluate(source, data, out=tmp_path / name, **own)
+    assert table(tmp_path / "file/predictions.csv") == table(tmp_path / "module/predictions.csv")
+    assert all(part.training for part in module.modules())
+    with pytest.raises(tsm.TSMError, match="size is only for a module"):
+        tsm.evaluate(model, data, size=16)

@@ -6,7 +6,10 @@ import torch
 
 import tsm
 from tests.models.weights import made_once, randomised
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
+from tsm.checkpoints.model_file import ModelInfo, save_model
+from tsm.data.batch import pack
+from tsm.data.plans import cut_views
+from tsm.data.preprocessing import Preprocessing
 
 
 @made_once
@@ -44,6 +47,11 @@ def write_timed_video(path, frames, times):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def prepared(frames, steps):
+    """uint8 frames [N, H, W, 3] as a model takes them."""
+    return steps.transform("cpu")(pack(cut_views(torch.as_tensor(frames), steps)))[0][0]
 
 
 def noise(count, height=30, width=40):

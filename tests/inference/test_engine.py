@@ -8,16 +8,21 @@ from torch import nn
 from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.models.networks import RESNETS, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
+from tests.toys import ColourModel
 from tsm.cli import main
-from tsm.inference.engine import Engine, infer
+from tsm.inference.engine import Engine
 from tsm.inference.graphs import Graph
 from tsm.models.fast import folded
 
-CASES = {**RESNETS, "mobilenet": {"backbone": "mobilenetv2_050"}}
+CASES = {
+    **RESNETS,
+    "mobilenet": {"backbone": "mobilenetv2_050"},
+    "other blocks": {"backbone": "resnet10t", "leaky_relu": True, "non_local": ["layer1"]},
+}
 
 
 def error(logits, model, clips):
-    truth = infer(deepcopy(model).double(), clips.double())
+    truth = deepcopy(model).double().eval()(clips.double()).detach()
     return ((logits - truth).norm() / truth.norm()).item()
 
 
@@ -54,7 +59,7 @@ def test_narrow_bottlenecks_run_on_our_convolution(backend, options):
 
 @on_gpu
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
-@pytest.mark.parametrize("case", ["bottleneck", "resnext", "all ops"])
+@pytest.mark.parametrize("case", ["bottleneck", "resnext", "all ops", "mobilenet", "other blocks"])
 def test_half_precision_is_as_close_to_float64_as_autocast(backend, case, precision):
     model, clips = small_tsm(**CASES[case]).cuda(), torch.randn(4, 3, 3, 96, 96, device="cuda")
     engine = Engine(model, precision)
@@ -67,7 +72,7 @@ def test_half_precision_is_as_close_to_float64_as_autocast(backend, case, precis
 def test_small_batches_replay_a_graph_from_any_thread_and_stream(backend):
     engine = Engine(small_tsm().cuda())
     inputs = torch.randn(8, 1, 3, 3, 32, 32, device="cuda")
-    expected = [engine._run(clips) for clips in inputs]
+    expected = [engine._logits(clips)[0] for clips in inputs]
     with torch.inference_mode():
         engine(inputs[0]), engine(inputs[0])
     torch.cuda.synchronize()
@@ -86,9 +91,9 @@ def test_small_batches_replay_a_graph_from_any_thread_and_stream(backend):
 def test_a_graph_outlives_the_graphs_that_come_after_it(backend):
     """Long sums make cuBLAS use its workspace. There are more graphs than torch has streams."""
     x = torch.randn(32768, 640, device="cuda", dtype=torch.bfloat16)
-    first = Graph(lambda x: x.T @ x, x)
+    first = Graph(lambda x: [x.T @ x], x)
     expected = first(x)
-    later = [Graph(lambda x: x.T @ x, x[:4096]) for _ in range(40)]
+    later = [Graph(lambda x: [x.T @ x], x[:4096]) for _ in range(40)]
     del later
     torch.cuda.empty_cache()
     bystander = torch.zeros(2**28, device="cuda", dtype=torch.uint8)
@@ -167,3 +172,25 @@ def test_a_flag_turns_folding_off(backend, tmp_path, command, source, flags):
     paths = [str(model), str(tmp_path / "data" / source)]
     assert main([command, *paths, "--device", backend.device, *flags]) == 0
     assert ("stem_cells" in backend.launched) == (not flags)
+
+
+@on_kernels
+def test_features_are_folded_too(backend):
+    model = small_tsm(heads=["context"]).to(backend.device).eval()
+    clips, engine = torch.randn(1, 3, 3, 16, 16, device=backend.device), Engine(model, "fp32")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(3):
+            assert error(model.classifier(engine.features(clips).mean(1)), model, clips) < 1e-5
+    backend.assert_ran("stem_max_pool")
+
+
+@pytest.mark.parametrize("make", [small_tsm, ColourModel])
+def test_threads_never_change_a_model_that_is_in_training(make):
+    model, clips = make().eval(), torch.randn(2, 3, 3, 16, 16)
+    engine, expected = Engine(model), model(clips).detach()
+    before, modes = deepcopy(model.train().state_dict()), []
+    model.register_forward_pre_hook(lambda *_: modes.append(model.training))
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(engine, [clips] * 8)), [expected] * 8)
+    assert modes == [True] * 8
+    assert_same(model.state_dict(), before)

@@ -9,6 +9,7 @@ import torch
 
 import tsm
 from tests.inference.model_files import write_model
+from tests.toys import ColourModel
 from tsm.cli import main
 from tsm.inference import export
 
@@ -89,3 +90,14 @@ def test_mistakes_are_named(tmp_path, monkeypatch, capsys):
     assert "no folder absent" in error("absent/m.onnx")
     monkeypatch.setattr(export, "find_spec", lambda name: None)
     assert "pip install onnx" in error("m.onnx")
+
+
+def test_a_module_of_ones_own_is_exported_and_left_in_training():
+    model = ColourModel()
+    assert tsm.export(model, "m.onnx", classes=list("abc"), size=8, num_segments=2) < 1e-5
+    clips = torch.randn(1, 2, 3, 8, 8)
+    (logits,) = onnxruntime.InferenceSession("m.onnx").run(None, {"clips": clips.numpy()})
+    assert model.training
+    np.testing.assert_allclose(logits, model.eval()(clips).detach(), atol=1e-5)
+    with pytest.raises(tsm.TSMError, match="needs classes"):
+        tsm.export(model, "other.onnx")

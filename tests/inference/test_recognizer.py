@@ -9,8 +9,9 @@ import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.models.networks import small_tsm
 from tests.toys import ColourModel, colour_frames, write_colours
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
+from tsm.checkpoints.model_file import ModelInfo, save_model
 from tsm.data import BatchTransform, VideoDataset, collate, open_video
+from tsm.data.preprocessing import Preprocessing
 
 RUN = Path(__file__).parents[1] / "fixtures/run_v1"
 

@@ -1,16 +1,17 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
 
 import tsm
-from tests.inference.model_files import noise, write_model
+from tests.inference.model_files import noise, prepared, write_model
+from tests.ops.checks import on_kernels
 from tests.toys import ColourModel, colour_frames
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing
-from tsm.inference import causal_runner
-from tsm.inference.clips import Preprocessor
+from tsm.checkpoints.model_file import ModelInfo
+from tsm.data.preprocessing import Preprocessing
+from tsm.inference.engine import Engine
 from tsm.inference.recognizer import Recognizer
-from tsm.models.causal import CausalStep
-from tsm.models.causal_folded import FoldedStep
 from tsm.video.pace import Pace
 
 FRAMES = noise(9, 40, 50)
@@ -36,8 +37,7 @@ def logits_on_the_whole_clip(path, frames):
     recognizer = tsm.load(path, "cpu")
     model = tsm.TSM(**recognizer.model.architecture | {"num_segments": len(frames)}).eval()
     model.load_state_dict(recognizer.model.state_dict())
-    prepare = Preprocessor(recognizer._info.preprocessing, torch.device("cpu"))
-    clip = torch.cat([prepare(torch.from_numpy(frame[None])) for frame in frames])
+    clip = torch.cat([prepared(frame[None], recognizer._steps) for frame in frames])
     return model.classifier(model.backbone(clip))
 
 
@@ -57,7 +57,6 @@ def assert_fast_streams_are_right(path, device, **options):
     frames = [*FRAMES[:5], *noise(4, 44, 36)]
     recognizer = tsm.load(path, device, **options)
     one, other = recognizer.stream(), recognizer.stream()
-    assert one._runner._is_fast
     pairs = [(logits_of(one, [frame]), other.push(frame[::-1])) for frame in frames]
     expected = logits_on_the_whole_clip(path, frames)
     forgetful = torch.cat([logits_on_the_whole_clip(path, [frame]) for frame in frames])
@@ -66,31 +65,50 @@ def assert_fast_streams_are_right(path, device, **options):
     torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
     one.reset()
     torch.testing.assert_close(logits_of(one, frames[:2]), expected[:2], atol=tolerance, rtol=0)
+    return one
 
 
 @pytest.mark.gpu
 def test_the_graph_computes_the_same_in_half_precision(causal):
-    assert_fast_streams_are_right(causal, "cuda")
+    assert assert_fast_streams_are_right(causal, "cuda")._engine._graphs["_step"].popitem()[1]
 
 
-def test_the_steps_that_a_capture_takes_are_forgotten(causal, monkeypatch):
-    def graph(function, example):
-        function(example)
-        return function
-
-    monkeypatch.setattr(causal_runner, "Graph", graph)
-    monkeypatch.setattr(causal_runner, "_can_replay", lambda model: True)
+def test_half_precision_on_a_cpu_computes_the_same(causal):
     assert_fast_streams_are_right(causal, "cpu", precision="fp16")
+
+
+def tensor_bytes():
+    gc.collect()
+    storages = [
+        x.untyped_storage()
+        for x in gc.get_objects()
+        if type(x) in (torch.Tensor, torch.nn.Parameter)
+    ]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@on_kernels
+def test_sixteen_streams_hold_one_copy_of_the_weights(causal, backend):
+    recognizer, sizes, streams = tsm.load(causal, backend.device), [], []
+    weights = sum(parameter.nbytes for parameter in recognizer.model.parameters())
+    for count in 1, 15:
+        streams += (started := [recognizer.stream() for _ in range(count)])
+        for stream in started:
+            logits_of(stream, FRAMES[: 3 if backend.device == "cuda" else 1])
+        sizes.append(tensor_bytes())
+    assert 0 < sizes[1] - sizes[0] < weights / 4
 
 
 @pytest.mark.parametrize("backbone", ["resnet26", "resnet10t", "mobilenetv3_small_050"])
 def test_folding_changes_neither_the_result_nor_the_model(backbone, backend, tmp_path):
     path = write_model(tmp_path / "model.safetensors", backbone, shift="causal")
-    model, frames = tsm.load(path, backend.device).model, torch.randn(3, 1, 3, 32, 32)
-    folded, plain = FoldedStep(model, torch.float32), CausalStep(model)
+    model, frames = tsm.load(path, backend.device).model, torch.randn(4, 1, 3, 32, 32)
+    folded, memory, frames = Engine(model, "fp32"), [], frames.to(backend.device)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for frame in frames.to(backend.device):
-            torch.testing.assert_close(folded(frame), plain(frame), atol=1e-3, rtol=0)
+        expected = model.classifier(model.backbone(frames.flatten(0, 1)))
+        for frame, truth in zip(frames, expected, strict=True):
+            logits, memory = folded.step(frame, memory, 4)
+            torch.testing.assert_close(logits[0], truth, atol=1e-3, rtol=0)
     saved = tsm.load(path, backend.device).model.state_dict()
     torch.testing.assert_close(model.state_dict(), saved, atol=0, rtol=0)
     backend.assert_ran(*["stem_cells"] * (backbone == "resnet26"))

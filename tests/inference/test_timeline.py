@@ -13,9 +13,9 @@ import tsm
 from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.toys import ColourModel, colour_frames
 from tsm.cli import main
-from tsm.data import open_video
+from tsm.data import loader, open_video
 from tsm.inference.labelled_video import class_activations
-from tsm.inference.timeline import Segment
+from tsm.inference.timeline import Segment, Timeline
 from tsm.inference.timeline_files import write_timeline
 from tsm.video import pyav_video
 
@@ -54,6 +54,52 @@ def test_times_follow_a_variable_frame_rate(colours, video):
     for segment in segments:  # the windows at its ends see some of another colour
         ((_, steady),) = colours.predict(colour_frames(segment.label), top_k=1)
         assert 0.9 * steady < segment.confidence < steady
+
+
+def test_scores_are_the_probabilities_behind_the_segments(colours, video):
+    times, probabilities = colours.scores(video)
+    assert times == pytest.approx(np.arange(0.125, 10, 0.25)) and probabilities.shape == (40, 3)
+    assert probabilities.sum(1) == pytest.approx(1)
+    for start, end, label, confidence in colours.timeline(video):
+        within = probabilities[(start < times) & (times < end), colours.classes.index(label)]
+        assert within.mean() == pytest.approx(confidence)
+
+
+def test_threads_share_a_recording_without_changing_a_frame(colours, video, monkeypatch):
+    expected = colours.scores(video)[1]
+    monkeypatch.setattr(loader, "STRETCH_FRAMES", (1, 1))
+    monkeypatch.setattr(loader, "allowed_cpus", lambda: 5)
+    assert np.array_equal(colours.scores(video)[1], expected)
+
+
+def test_damage_is_a_named_gap_and_the_rest_is_reported(model, tmp_path, caplog, capsys):
+    whole, damaged = tmp_path / "whole.mp4", tmp_path / "damaged.mp4"
+    with av.open(whole, "w") as container:
+        stream = container.add_stream("h264", 10, {"g": "20", "sc_threshold": "0"})
+        stream.height, stream.width = 48, 64
+        for pixels in noise(160, 48, 64):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    with av.open(whole) as container:
+        at = [packet.pos for packet in container.demux() if packet.is_keyframe][4]
+    content = whole.read_bytes()
+    damaged.write_bytes(content[:at] + b"\xff" * 400 + content[at + 400 :])
+
+    recognizer = tsm.load(model, "cpu")
+    (times, found), (_, expected) = recognizer.scores(damaged), recognizer.scores(whole)
+    assert np.isnan(found).any(1).tolist() == ((times > 8) & (times < 10)).tolist()
+    far = abs(times - 9) > 3
+    assert np.array_equal(found[far], expected[far])
+    assert "damaged.mp4 is damaged from 8.0 to 10.0 s" in caplog.text
+    assert recognizer.features(damaged)["start"].tolist() == [0, 2, 4, 6, 10, 12, 14]
+
+    copy = tmp_path / "copy.mp4"
+    assert main(["timeline", str(model), str(damaged), "--json", "--out", str(copy)]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["gaps"] == [{"start": 8, "end": 10}]
+    kept = [p for _, p in open_video(damaged).pictures([*range(160)], 8, skip_damage=True)]
+    assert len(open_video(copy)) == sum(picture is not None for picture in kept) > 130
+    assert sum(s["end"] - s["start"] for s in printed["segments"]) == pytest.approx(14)
 
 
 def test_a_repeated_timestamp_spoils_no_other(model, tmp_path):
@@ -115,7 +161,7 @@ def test_a_video_within_one_clip_gets_the_prediction(model, count, device, tmp_p
 
 @pytest.mark.parametrize("suffix", [".json", ".csv", ".srt", ".vtt"])
 def test_files_are_as_in_version_1(suffix, tmp_path):
-    write_timeline(tmp_path / f"timeline{suffix}", "day.mp4", SEGMENTS, 4000)
+    write_timeline(tmp_path / f"timeline{suffix}", "day.mp4", Timeline(SEGMENTS), 4000)
     stored = FIXTURES / f"timeline_v1/timeline{suffix}"
     assert (tmp_path / stored.name).read_text("utf-8") == stored.read_text("utf-8")
 
@@ -123,7 +169,9 @@ def test_files_are_as_in_version_1(suffix, tmp_path):
 def test_class_names_stay_text(tmp_path):
     name = "=1+1 <b>&{\\an8}\n\n--> $\\nonsense$"
     for suffix in ".json", ".csv", ".srt", ".vtt", ".svg":
-        write_timeline(tmp_path / f"t{suffix}", "$\\x$\udce9.mp4", [Segment(0, 1, name, 0.5)], 1)
+        write_timeline(
+            tmp_path / f"t{suffix}", "$\\x$\udce9.mp4", Timeline([Segment(0, 1, name, 0.5)]), 1
+        )
     assert json.loads((tmp_path / "t.json").read_text())["segments"][0]["label"] == name
     with (tmp_path / "t.csv").open(newline="") as file:
         assert [row["label"] for row in csv.DictReader(file)] == [f"'{name}"]

@@ -15,9 +15,8 @@ import torch
 from torch import nn
 
 import tsm
+from tests.evaluation.scored import predictions_of
 from tests.toys import ColourModel, toy_config
-from tsm.config import load_config
-from tsm.evaluation.evaluate import evaluate
 from tsm.training.checkpoint import read_checkpoint
 
 # Everything that has a state or draws random numbers. 12 videos make three steps an epoch.
@@ -93,7 +92,7 @@ def train_together(folder):
         train__accumulate=2,
         **JOINED,
     )
-    _, predictions = evaluate(folder / "model.safetensors", data, None, load_config(VIEWS))
+    predictions = predictions_of(folder / "model.safetensors", data, VIEWS)
     seen = {"logits": predictions.logits.tolist()}
 
     train(data, folder / "unbroken", **STATEFUL | {"train__accumulate": 1})

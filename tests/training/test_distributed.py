@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 import tsm
+from tests.evaluation.scored import predictions_of
 from tests.toys import write_colours
 from tests.training.runs import JOINED, VIEWS, FrozenColourModel, train
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing, save_model
-from tsm.config import load_config
-from tsm.evaluation.evaluate import evaluate
+from tsm.checkpoints.model_file import ModelInfo, save_model
+from tsm.data.preprocessing import Preprocessing
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,7 +58,7 @@ def test_two_processes_take_the_steps_of_one_on_the_joined_batch(folder, tmp_pat
 
 
 def test_every_video_is_scored_once_as_by_one_process(folder):
-    _, alone = evaluate(folder / "model.safetensors", folder / "data", None, load_config(VIEWS))
+    alone = predictions_of(folder / "model.safetensors", folder / "data", VIEWS)
     assert len(alone.logits) == 15
     for rank in range(2):
         together = torch.tensor(read(folder / f"{rank}.json")["logits"])

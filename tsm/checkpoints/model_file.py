@@ -1,9 +1,7 @@
 """The model file: weights in safetensors, with all that is needed to use them in its metadata."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,68 +11,22 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from tsm.config import (
-    MAX_CHANNELS,
     MAX_CLASSES,
-    MAX_CLIP_VALUES,
-    MAX_SEGMENTS,
-    MAX_SIZE,
-    Average,
-    Sampling,
-    check_choices,
     require,
     require_within,
 )
 from tsm.data.catalog.text import escaped
+from tsm.data.preprocessing import Preprocessing, are_numbers
 from tsm.errors import ArgumentError, TSMError
 from tsm.files import write_file
 from tsm.models.network import TSM
+from tsm.models.tasks import Task
 from tsm.video.video import has_video_suffix
 
 VERSION = 2
 METADATA_KEY = "tsm"
 CHECKPOINT_KEY = "tsm_checkpoint"
 MODEL_FILE = "model.safetensors"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Preprocessing:
-    """How a video becomes the model's input outside training."""
-
-    num_segments: int
-    size: int
-    crop_scale: float
-    mean: list[float]
-    std: list[float]
-    sampling: Sampling = "uniform"
-    antialias: bool = True
-    average: Average = "logits"
-    """What is averaged over several views of a video."""
-    three_crop_size: int | None = None
-    """The side of each of three crops, where an imported protocol has another than `size`."""
-
-    def __post_init__(self) -> None:
-        check_choices(self)
-        side = self.size if self.three_crop_size is None else self.three_crop_size
-        for name, count, most in [
-            ("num_segments", self.num_segments, MAX_SEGMENTS),
-            ("size", self.size, MAX_SIZE),
-            ("three_crop_size", side, MAX_SIZE),
-        ]:
-            require(type(count) is int, name, count, "an integer")
-            require_within(name, count, most=most)
-        for name, levels in ("mean", self.mean), ("std", self.std):
-            require(_are_numbers(levels), name, levels, "a list of numbers")
-        require_within("the number of channels", len(self.mean), most=MAX_CHANNELS)
-        require(len(self.mean) == len(self.std), "mean", self.mean, "as long as std")
-        require(min(self.std) > 0, "std", self.std, "positive")
-        is_share = _are_numbers([self.crop_scale]) and 0 < self.crop_scale <= 1
-        require(is_share, "crop_scale", self.crop_scale, "in (0, 1]")
-        values = self.num_segments * len(self.mean) * self.size**2
-        require_within("a clip's frames x channels x size x size", values, most=MAX_CLIP_VALUES)
-
-    def with_peers_three_crops(self) -> "Preprocessing":
-        """The peers' three crops keep the scale of one, so 224 pixels of 256 become 256."""
-        return replace(self, three_crop_size=round(min(self.size / self.crop_scale, MAX_SIZE)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +42,12 @@ class ModelInfo:
         require(named, "classes", self.classes, "a list of names")
         require_within("the number of classes", len(self.classes), most=MAX_CLASSES)
         seconds = self.clip_seconds
-        is_positive = seconds is None or (_are_numbers([seconds]) and seconds > 0)
+        is_positive = seconds is None or (are_numbers([seconds]) and seconds > 0)
         require(is_positive, "clip_seconds", seconds, "positive")
 
-
-def _are_numbers(values: object) -> bool:
-    return isinstance(values, list | tuple) and all(
-        isinstance(value, Real) and math.isfinite(value) for value in values
-    )
+    @property
+    def task(self) -> Task:
+        return Task()
 
 
 def save_model(path: Path, model: nn.Module, info: ModelInfo, *, replace: bool = True) -> None:

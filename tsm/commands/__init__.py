@@ -4,7 +4,7 @@
 """
 
 import sys
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
@@ -13,7 +13,6 @@ from tsm.errors import masked
 
 if TYPE_CHECKING:
     from tsm.inference.recognizer import Recognizer
-    from tsm.models.network import TSM
 
 DATA_HELP = "A folder of class folders, an annotation file or a folder of them, or prepared data."
 OUT_HELP = "A new folder; by default one under runs/."
@@ -27,13 +26,13 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 
 def load_recognizer(arguments: Namespace) -> "Recognizer":
-    from tsm.inference import load
+    from tsm.inference.recognizer import as_recognizer
 
-    precision = arguments.get("precision", "auto")
-    recognizer = load(arguments.MODEL, arguments.get("device"), precision=precision)
+    device, precision = arguments.get("device", "auto"), arguments.get("precision", "auto")
+    recognizer = as_recognizer(
+        arguments.MODEL, device, precision, {}, arguments.get("model.fused", True)
+    )
     recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
-    if not arguments.get("model.fused", True):
-        cast("TSM", recognizer.model).fused = False
     return recognizer
 
 

@@ -1,13 +1,11 @@
 """Score a model on labelled videos, or predict the labels of a split without them."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_data_arguments, add_model_arguments
-from tsm.config import Decoder, EvalConfig, load_config, parse_ensemble
+from tsm.config import Decoder, EvalConfig, load_config
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,32 +33,20 @@ def run(arguments: Namespace) -> int:
     given = arguments.as_dict()
     flags = {name: given[name] for name in ("data", "eval", "model") if name in given}
     config = load_config(given.get("config"), flags | {"device": given.get("device", "auto")})
-    ensemble = parse_ensemble(given.get("ensemble", "[]"))
+    options = ("precision", "skip_unreadable", "ensemble", "out")
 
     from tsm.distributed import rank
     from tsm.evaluation.evaluate import evaluate
     from tsm.evaluation.metrics import describe_scores
 
-    out = Path(given["out"]) if given.get("out") else None
-    split, predictions = evaluate(
-        *(Path(arguments.MODEL), Path(arguments.DATA), given.get("split"), config),
-        given.get("precision", "auto"),
-        skip_unreadable=given.get("skip_unreadable", False),
-        ensemble=ensemble,
-        out=out,
+    scores = evaluate(
+        *(arguments.MODEL, arguments.DATA, given.get("split")),
+        config=config,
+        **{name: given[name] for name in options if name in given},
     )
-    read = len(predictions.rows)
-    results: Mapping[str, object] = {"videos": read, "skipped": len(predictions.examples) - read}
-    summary = f"predictions for {read} videos are in {out}"
-    if predictions.is_labelled:
-        results = scores = predictions.scores()
-        summary = describe_scores(scores, absent := predictions.absent_classes)
-        if absent:
-            results = {**results, "absent_classes": absent}
-        if out:
-            results = {**results, "reversed_top1": predictions.backward_top1()}
+    summary = f"predictions for {scores['videos']} videos are in {given.get('out')}"
+    if "top1" in scores:
+        summary = describe_scores(scores, scores.get("absent_classes", ()))
     if rank() == 0:
-        print(
-            json.dumps({**results, "split": split}) if given.get("json") else f"{split}: {summary}"
-        )
+        print(json.dumps(scores) if given.get("json") else f"{scores['split']}: {summary}")
     return 0

@@ -1,8 +1,5 @@
 """Write a model as ONNX, and check it in ONNX Runtime."""
 
-from pathlib import Path
-from typing import cast
-
 from jsonargparse import ArgumentParser, Namespace
 
 
@@ -15,14 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.checkpoints.model_file import load_model
-    from tsm.files import new_file, write_file
     from tsm.inference.export import export
-    from tsm.models.network import TSM
 
-    out = new_file(arguments.OUT, ".onnx")
-    model, info = load_model(Path(arguments.MODEL))
-    content, difference = export(cast(TSM, model), info, arguments.get("streaming", False))
-    write_file(out, content)
+    out = arguments.OUT
+    difference = export(arguments.MODEL, out, streaming=arguments.get("streaming", False))
     print(f"Wrote {out}; in ONNX Runtime its logits are within {difference:.1e} of PyTorch's")
     return 0

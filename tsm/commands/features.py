@@ -4,10 +4,7 @@ from typing import Literal
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, load_recognizer, report
-from tsm.errors import VideoError, masked
-
-VERSION = 1
+from tsm.commands import add_model_arguments, load_recognizer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,22 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    import numpy as np
-
-    from tsm.files import new_file, writing
-
-    out = new_file(arguments.out, ".npz")
-    recognizer = load_recognizer(arguments)
-    parts = []
-    for number, video in enumerate(arguments.VIDEO):
-        try:
-            part = recognizer.features(video, per=arguments.get("per", "clip"))
-            parts.append(part | {"video": np.full(len(part["features"]), number)})
-        except VideoError as error:
-            report(error)
-    if parts:
-        arrays: dict = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        with writing(out) as file:
-            np.savez(file, version=VERSION, videos=[*map(masked, arguments.VIDEO)], **arrays)
-        print("Wrote {}: {} x {} features".format(out, *arrays["features"].shape))
-    return int(len(parts) < len(arguments.VIDEO))
+    videos, per = arguments.VIDEO, arguments.get("per", "clip")
+    arrays = load_recognizer(arguments).save_features(videos, arguments.out, per=per)
+    print("Wrote {}: {} x {} features".format(arguments.out, *arrays["features"].shape))
+    return int(len(set(arrays["video"])) < len(videos))

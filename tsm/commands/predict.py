@@ -1,36 +1,70 @@
 """Label videos."""
 
 import json
+import sys
+from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_model_arguments, load_recognizer, report
-from tsm.errors import VideoError
+from tsm.csv_text import as_csv
+from tsm.errors import TSMError, masked
+from tsm.files import new_file, write_file
 
 TOP_K = 5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("VIDEO", nargs="+", help="Files or folders of frames.")
-    parser.add_argument("--top_k", type=int, default=TOP_K, metavar="K", help="Classes to show.")
-    parser.add_argument("--json", action="store_true", help="Print JSON, a line a video.")
+    add = parser.add_argument
+    add("VIDEO", nargs="+", help="Files, folders of frames, folders of videos, or tables.")
+    add("--top_k", type=int, default=TOP_K, metavar="K", help="Classes to show.")
+    add("--json", action="store_true", help="Print JSON, a line a video.")
+    add("--out", metavar="FILE", help="A new .csv file, with a row a video.")
+    add("--data.workers", type=int, metavar="N", help="Processes that decode.")
 
 
 def run(arguments: Namespace) -> int:
-    recognizer = load_recognizer(arguments)
-    status = 0
-    for video in arguments.VIDEO:
-        try:
-            ranking = recognizer.predict(video, arguments.get("top_k", TOP_K))
-        except VideoError as error:
-            report(error)
-            status = 1
+    out = new_file(arguments.out, ".csv") if arguments.get("out") else None
+    results = load_recognizer(arguments).predict_many(
+        arguments.VIDEO,
+        arguments.get("top_k", TOP_K),
+        workers=arguments.get("data.workers"),
+        # Lines on the same terminal would break the bar up.
+        progress=not sys.stdout.isatty() or bool(out and not arguments.get("json")),
+    )
+    rows: list[dict[str, Any]] = []
+    for video, ranking in results:
+        names = ("video", "start", "end")
+        place = dict(zip(names, video if isinstance(video, tuple) else [video], strict=False))
+        if isinstance(ranking, TSMError):
+            report(ranking)
+            rows.append(place | {"video": masked(str(place["video"])), "error": str(ranking)})
             continue
+        rows.append(place | _columns(ranking))
         if arguments.get("json"):
             predictions = [{"label": label, "probability": p} for label, p in ranking]
-            line = json.dumps({"video": video, "predictions": predictions})
-        else:
-            line = f"{video}: " + ", ".join(f"{label} {p:.1%}" for label, p in ranking)
-        print(line, flush=True)
-    return status
+            print(json.dumps({**place, "predictions": predictions}), flush=True)
+        elif not out:
+            name = ("{video}, {start:g} to {end:g} s" if "end" in place else "{video}").format(
+                **place
+            )
+            print(f"{name}: " + ", ".join(f"{label} {p:.1%}" for label, p in ranking), flush=True)
+    failed = sum("error" in row for row in rows)
+    if out:
+        header = ["video", "start", "end", "prediction", "probability"]
+        header += [
+            *dict.fromkeys(k for row in rows for k in row if k not in [*header, "error"]),
+            "error",
+        ]
+        write_file(out, as_csv([header, *(map(row.get, header) for row in rows)]))
+        print(f"Wrote {out}: {len(rows)} videos, of which {failed} failed", file=sys.stderr)
+    return int(failed > 0)
+
+
+def _columns(ranking: list[tuple[str, float]]) -> dict[str, object]:
+    return {
+        f"{name}_{place}" if place > 1 else name: value
+        for place, pair in enumerate(ranking, start=1)
+        for name, value in zip(("prediction", "probability"), pair, strict=True)
+    }

@@ -23,18 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.video.live import read_source
-    from tsm.video.pace import Pace
-
     recognizer = load_recognizer(arguments)
     stream = recognizer.stream(**{name: arguments[name] for name in OPTIONS if name in arguments})
     trust = {name: arguments[name] for name in ("ca_file", "insecure") if name in arguments}
-    # Paced at the source, so that the other frames are never converted or queued.
-    frames = read_source(arguments.SOURCE, Pace(stream.interval).admits, **trust)
-    for taken, frame in enumerate(frames):
+    for taken, (time, dropped, ranking) in enumerate(stream.follow(arguments.SOURCE, **trust)):
         if not taken:
             print(f"Mode {stream.mode}, a frame every {stream.interval:.3g} s", file=sys.stderr)
-        predictions = [{"label": label, "probability": p} for label, p in stream.push(frame.pixels)]
-        line = {"time": round(frame.time, 3), "dropped": frame.number - taken}
-        print(json.dumps({**line, "predictions": predictions}), flush=True)
+        predictions = [{"label": label, "probability": p} for label, p in ranking]
+        line = {"time": round(time, 3), "dropped": dropped, "predictions": predictions}
+        print(json.dumps(line), flush=True)
     return 0

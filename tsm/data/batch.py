@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -72,20 +73,20 @@ class Batch:
 
 def collate(samples: Sequence[Clip | TSMError]) -> Batch | TSMError:
     """The `collate_fn` for a `VideoDataset`. Hand its result to a `BatchTransform`."""
-    clips = []
     for sample in samples:
         if isinstance(sample, TSMError):
             return sample
-        clips.append(sample)
-    if len({(len(clip.frames), clip.size) for clip in clips}) != 1:
-        return ArgumentError("the clips of a batch must agree in num_segments and size")
-
-    lengths = [len(clips) * BOX.itemsize, *(clip.frames.numel() for clip in clips)]
     try:
-        in_worker = get_worker_info() is not None
-        buffer = (shared_bytes if in_worker else _own_bytes)(sum(lengths))
+        return pack(cast(Sequence[Clip], samples))
     except TSMError as error:
         return error
+
+
+def pack(clips: Sequence[Clip]) -> Batch:
+    if len({(len(clip.frames), clip.size) for clip in clips}) != 1:
+        raise ArgumentError("the clips of a batch must agree in num_segments and size")
+    lengths = [len(clips) * BOX.itemsize, *(clip.frames.numel() for clip in clips)]
+    buffer = (_own_bytes if get_worker_info() is None else shared_bytes)(sum(lengths))
     head, *places = buffer.split(lengths)
     for clip, place in zip(clips, places, strict=True):
         place.view(clip.frames.shape).copy_(clip.frames)

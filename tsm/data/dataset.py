@@ -1,10 +1,8 @@
 """Labelled videos as a PyTorch dataset."""
 
 import os
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from statistics import fmean, median
@@ -12,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from tsm.config import (
@@ -25,18 +22,15 @@ from tsm.config import (
     require,
     require_choice,
 )
-from tsm.data.augmentation import centre_view, multi_scale_view, random_jitter, random_view
 from tsm.data.batch import Clip
 from tsm.data.catalog.listing import Catalog
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.directions import mirrored_labels
-from tsm.data.flow import negate_x, read_inputs
-from tsm.data.rand_augment import rand_augment
-from tsm.data.sampling import DENSE_SPAN, fixed_clips, random_clip
+from tsm.data.loader import Decoding
+from tsm.data.plans import Plan, Sample, Views
+from tsm.data.preprocessing import Preprocessing
+from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import ArgumentError, TSMError, VideoError
-from tsm.files import scratch_folder
-from tsm.video.readers import open_reader
-from tsm.video.video import Video
 
 
 class VideoDataset(Dataset[Clip | TSMError]):
@@ -78,8 +72,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
         require(seed >= 0, "seed", seed, "at least 0")
         require_choice("augment", augment, bool)
         require(not isinstance(classes, str), "classes", classes, "a list of names")
-        self._fields = flow_fields(in_channels)
-        if self._fields and (jitter or rand_augment):
+        if flow_fields(in_channels) and (jitter or rand_augment):
             raise ArgumentError("data.jitter and data.rand_augment would ruin optical flow")
         self._config = DataConfig(
             root=None if root is None else os.fspath(root),
@@ -94,8 +87,15 @@ class VideoDataset(Dataset[Clip | TSMError]):
             jitter=jitter,
             decoder=decoder,
         )
-        self._num_segments, self._augment, self._seed = num_segments, augment, seed
-        self._clip_bytes = num_segments * max(self._fields, 1) * size * size * 3
+        self._steps = Preprocessing(
+            num_segments=int(num_segments),
+            size=int(size),
+            crop_scale=fmean(crop_scale),
+            mean=[0] * in_channels,  # it is for the caller's transform to normalise
+            std=[1] * in_channels,
+            sampling=sampling,
+        )
+        self._augment, self._seed = augment, seed
         # Shared, because a persistent worker never sees a later change to its copy of the dataset.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -107,8 +107,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
         self._mirrored = mirrored_labels(self.classes) if swaps else range(len(self.classes))
         self.paths = _Paths(catalog.root, [catalog.file_of(e.name) for e in examples])
         self._spans = np.array([[e.start for e in examples], [e.end for e in examples]]).T
-        weakref.finalize(self, (ending := ExitStack()).close)
-        self._index_folder = ending.enter_context(scratch_folder())
+        self._decoding = Decoding(decoder)
 
     def set_epoch(self, epoch: int) -> None:
         """Call before iterating over each epoch, or all epochs draw the same clips."""
@@ -120,42 +119,32 @@ class VideoDataset(Dataset[Clip | TSMError]):
 
     def __getitem__(self, index: int) -> Clip | TSMError:
         try:
-            return self._clip(range(len(self))[index], int(self._epoch))
+            return next(self._decoding(self._plan(range(len(self))[index], int(self._epoch))))
         except TSMError as error:
             if get_worker_info() is None:
                 raise
             # DataLoader would bury the message in the worker's traceback; the transform raises it.
             return error
 
-    def _open(self, index: int) -> Video:
-        return open_reader(self.paths[index], self._config.decoder, self._index_folder)
-
-    def _read(self, index: int, choose: Callable[[int], list[int]]) -> Tensor:
-        with self._open(index) as video:
-            span = video.frames_between(*self._spans[index])
-            return read_inputs(video, span, self._fields, choose)
-
-    def _clip(self, index: int, epoch: int) -> Clip:
-        if self._augment:
-            return self._random_clip(index, np.random.default_rng([self._seed, epoch, index]))
-        config = self._config
-        frames = self._read(index, lambda n: fixed_clips(n, self._num_segments, config.sampling, 1))
-        view = centre_view(frames.shape[1], frames.shape[2], fmean(config.crop_scale))
-        return Clip(frames, view, config.size, self.labels[index]).compact()
-
-    def _random_clip(self, index: int, rng: np.random.Generator) -> Clip:
-        config, segments = self._config, self._num_segments
-        frames = self._read(index, lambda n: random_clip(n, segments, config.sampling, rng))
-        _, height, width, _ = frames.shape
-        if config.multi_scale:
-            view = multi_scale_view(height, width, config.mirror, rng)
-        else:
-            view = random_view(height, width, config.crop_scale, config.mirror, rng)
-        label = self._mirrored[self.labels[index]] if view.mirror else self.labels[index]
-        clip = Clip(frames, view, config.size, label, random_jitter(config.jitter, rng)).compact()
-        if self._fields and view.mirror:
-            return replace(clip, frames=negate_x(clip.frames))
-        return rand_augment(clip, config.rand_augment, rng) if config.rand_augment else clip
+    def _plan(self, index: int, epoch: int) -> Plan:
+        path, label, (start, end) = (
+            self.paths[index],
+            self.labels[index],
+            self._spans[index].tolist(),
+        )
+        if not self._augment:
+            return Views(path, self._steps, start, end, label, clips=1)
+        seed, mirrored = (self._seed, epoch, index), self._mirrored[label]
+        return Sample(
+            path,
+            self._steps,
+            start,
+            end,
+            label,
+            config=self._config,
+            seed=seed,
+            mirrored_label=mirrored,
+        )
 
 
 def recipe_dataset(catalog: Catalog, split: str, config: Config, *, augment: bool) -> VideoDataset:
@@ -198,15 +187,11 @@ def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:
     """The median length in seconds of clips spread over the dataset; None if none has a length."""
     durations = []
     for index in range(0, len(dataset), -(-len(dataset) // probes)):
-        start, end = dataset._spans[index].tolist()
+        plan = dataset._plan(index, 0)
         with suppress(VideoError):
-            if (end := min(end, dataset._open(index).duration or 0)) > start:
-                durations.append((end - start) * _share_of_clip(dataset, index))
+            video = dataset._decoding.open(plan.video)
+            if (seconds := min(plan.end, video.duration or 0) - plan.start) > 0:
+                frames = len(video.frames_between(plan.start, plan.end))
+                spanned = min(DENSE_SPAN, frames) if plan.steps.sampling == "dense" else frames
+                durations.append(seconds * (spanned / frames))
     return median(durations) if durations else None
-
-
-def _share_of_clip(dataset: VideoDataset, index: int) -> float:
-    """How much of its video a clip spans."""
-    if dataset._config.sampling == "uniform":
-        return 1
-    return min(DENSE_SPAN / len(dataset._open(index).frames_between(*dataset._spans[index])), 1)

@@ -1,32 +1,56 @@
-"""Feeds training and evaluation with batches, and steps over the videos that cannot be read."""
+"""Decodes plans into batches: many videos in worker processes, or one long video in threads."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, Dataset
 
-from tsm.data.batch import Batch, Clip, collate
-from tsm.data.dataset import VideoDataset
-from tsm.data.skipping import Failure, Skipped
-from tsm.data.workers import default_workers, start_steadfast
+from tsm.config import Decoder
+from tsm.data.batch import Batch, Clip, pack
+from tsm.data.plans import Plan, Stretch
+from tsm.data.preprocessing import Preprocessing
+from tsm.data.skipping import Failure
+from tsm.data.workers import MAX_DEFAULT_WORKERS, allowed_cpus, in_threads, start_steadfast
 from tsm.errors import TSMError, VideoError
+from tsm.files import scratch_folder
+from tsm.video.readers import open_reader
+from tsm.video.video import Video
 
-Draw = tuple[int, int]
-"""An index and an epoch."""
-Reader = Callable[[VideoDataset, int, int], list[Clip]]
-"""The clips of a draw."""
+# A shorter stretch would not repay opening the file. A longer one would wait in memory.
+STRETCH_FRAMES = 8, 64
+
+
+class Decoding:
+    """Opens plans' videos. With `shares`, workers keep the indexes of long ones for each other."""
+
+    def __init__(self, decoder: Decoder = "pyav", shares: bool = True) -> None:
+        self._decoder = decoder
+        weakref.finalize(self, (ending := ExitStack()).close)
+        self._index_folder = ending.enter_context(scratch_folder()) if shares else None
+
+    def open(self, video: Path | Video) -> Video:
+        if isinstance(video, Video):
+            return video
+        return open_reader(video, self._decoder, self._index_folder)
+
+    def __call__(self, plan: Plan) -> Iterator[Clip]:
+        return plan.cut(self.open(plan.video))
+
+
+class Loaded(NamedTuple):
+    batch: Batch | None
+    """None if nothing could be read."""
+    outcomes: list[int | Failure]
+    """For each plan, how many clips it gave, or why it gave none."""
 
 
 class Loader:
-    """Yields an item for each list of draws: a batch, or None if none of its clips could be read.
+    """Yields an item for each list of plans, and steps over the videos that raise `tolerated`.
 
     With `refill`, other clips of a batch take the place of unreadable ones. It is for training,
     where a short batch would upset BatchNorm and make cuDNN tune its kernels again.
@@ -34,110 +58,74 @@ class Loader:
 
     def __init__(
         self,
-        dataset: VideoDataset,
-        read: Reader,
-        draws: Iterable[list[Draw]],
-        workers: int,
+        batches: Iterable[Sequence[Plan]],
+        decoding: Decoding,
         device: torch.device,
-        skipped: Skipped,
+        workers: int,
         *,
-        refill: bool,
+        refill: bool = False,
+        tolerated: type[TSMError] = VideoError,
     ) -> None:
-        self._skipped = skipped
         self._loader = DataLoader(
-            _Draws(dataset, read),
-            batch_sampler=draws,
-            collate_fn=partial(_collate_readable, refill=refill),
+            _Work(decoding, refill, tolerated),
+            batch_size=None,
+            sampler=batches,
+            collate_fn=_as_it_is,
             num_workers=workers,
             # Training makes a single pass, but validation one in each epoch.
             persistent_workers=workers > 0 and not refill,
-            pin_memory=device.type == "cuda",
+            pin_memory=workers > 0 and device.type == "cuda",
             # With the global generator, dropout would depend on how often workers are started.
             generator=torch.Generator(),
         )
 
-    def __iter__(self) -> Iterator[Batch | None]:
-        for batch, failures in start_steadfast(self._loader):
-            if isinstance(batch, TSMError):
-                raise batch
-            for failure in failures:
-                self._skipped.add(failure)
-            yield batch
+    def __iter__(self) -> Iterator[Loaded]:
+        for loaded in start_steadfast(self._loader):
+            if isinstance(loaded, TSMError):
+                raise loaded
+            yield loaded
 
 
-def training_loader(
-    dataset: VideoDataset,
-    batch_size: int,
-    workers: int | None,
-    device: torch.device,
-    skipped: Skipped,
-    *,
-    epochs: range,
-    seed: int,
-    balance: bool = False,
-    accumulate: int = 1,
-    rank: int = 0,
-    processes: int = 1,
-    steps_done: int = 0,
-) -> Loader:
-    """All epochs in one pass, so that the workers start on the next before this one has ended.
+class _Work(Dataset[Loaded | TSMError]):
+    """It returns an error, since DataLoader would bury a raised one in the worker's traceback."""
 
-    Whole steps only: a few leftover clips would give BatchNorm wild statistics. The processes
-    share out the clips that a single one would take in a step as large as theirs together.
-    """
-    step_size = batch_size * accumulate * processes
+    def __init__(self, decoding: Decoding, refill: bool, tolerated: type[TSMError]) -> None:
+        self._decoding, self._refill, self._tolerated = decoding, refill, tolerated
 
-    def draws() -> Iterator[list[Draw]]:
-        for epoch in epochs:
-            for step in BatchSampler(_order(dataset, seed, epoch, balance), step_size, True):
-                for indices in BatchSampler(step[rank::processes], batch_size, True):
-                    yield [(index, epoch) for index in indices]
-
-    if workers is None:
-        batches = len(epochs) * (len(dataset) // step_size) * accumulate
-        workers = default_workers(batches, batch_size * dataset._clip_bytes)
-    remaining = islice(draws(), steps_done * accumulate, None)
-    return Loader(dataset, _one_clip, remaining, workers, device, skipped, refill=True)
-
-
-def _order(dataset: VideoDataset, seed: int, epoch: int, balance: bool) -> Iterable[int]:
-    """It depends on the seed and the epoch alone."""
-    if balance:
-        labels = torch.tensor(dataset.labels)
-        weights = (1 / labels.bincount())[labels].tolist()
-        generator = torch.Generator().manual_seed(seed + epoch)
-        return WeightedRandomSampler(weights, len(dataset), generator=generator)
-    sampler: DistributedSampler[int] = DistributedSampler(dataset, 1, 0, seed=seed)
-    sampler.set_epoch(epoch)
-    return sampler
-
-
-def _one_clip(dataset: VideoDataset, index: int, epoch: int) -> list[Clip]:
-    return [dataset._clip(index, epoch)]
-
-
-class _Draws(Dataset[list[Clip] | Failure | TSMError]):
-    def __init__(self, dataset: VideoDataset, read: Reader) -> None:
-        self._dataset, self._read = dataset, read
-
-    def __getitem__(self, draw: Draw) -> list[Clip] | Failure | TSMError:
-        dataset, (index, epoch) = self._dataset, draw
+    def __getitem__(self, plans: Sequence[Plan]) -> Loaded | TSMError:
+        clips: list[Clip] = []
+        outcomes: list[int | Failure] = []
         try:
-            return self._read(dataset, index, epoch)
-        except VideoError as error:
-            start, end = dataset._spans[index].tolist()
-            return Failure((str(dataset.paths[index]), start, end), str(error))
+            for plan in plans:
+                try:
+                    clips += (cut := list(self._decoding(plan)))
+                    outcomes.append(len(cut))
+                except self._tolerated as error:
+                    outcomes.append(Failure((str(plan.video), plan.start, plan.end), str(error)))
+            if self._refill:
+                clips = list(islice(cycle(clips), len(plans)))
+            return Loaded(pack(clips) if clips else None, outcomes)
         except TSMError as error:
             return error
 
 
-def _collate_readable(
-    samples: list[list[Clip] | Failure | TSMError], refill: bool
-) -> tuple[Batch | TSMError | None, list[Failure]]:
-    if error := next((sample for sample in samples if isinstance(sample, TSMError)), None):
-        return error, []
-    clips = [clip for sample in samples if isinstance(sample, list) for clip in sample]
-    if refill:
-        clips = list(islice(cycle(clips), len(samples)))
-    failures = [sample for sample in samples if isinstance(sample, Failure)]
-    return collate(clips) if clips else None, failures
+def _as_it_is(loaded: object) -> object:
+    return loaded
+
+
+def load_recording(video: Video, numbers: list[int], steps: Preprocessing) -> Iterator[Batch]:
+    """The frames at ascending `numbers`, each as a clip. Threads share them out at key frames.
+
+    Threads start at once, in any program, and one file's decoding hardly needs the interpreter.
+    """
+    threads, (fewest, most) = min(allowed_cpus(), MAX_DEFAULT_WORKERS), STRETCH_FRAMES
+    length = min(max(len(numbers) // threads, fewest), most)
+    stretches: list[list[int]] = [[]]
+    for run in video.runs(numbers):
+        if len(stretches[-1]) >= length:
+            stretches.append([])
+        stretches[-1] += run
+    plans = (Stretch(video, steps, numbers=stretch) for stretch in stretches)
+    clips = in_threads(Decoding(shares=False), plans, threads, ahead=2 * most)
+    while batch := list(islice(clips, fewest)):
+        yield pack(batch)

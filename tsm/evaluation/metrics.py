@@ -1,10 +1,7 @@
-"""Accuracy, from where the true class ranks among a model's outputs."""
+"""The scores of a split, and how they are put in words."""
 
-from collections.abc import Sequence
-from typing import TypedDict
-
-import torch
-from torch import Tensor
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from tsm.progress import some
 
@@ -17,27 +14,7 @@ class Scores(TypedDict):
     skipped: int
 
 
-def true_class_ranks(logits: Tensor, labels: Tensor) -> Tensor:
-    """0 where the true class leads. Ties and NaNs count against it."""
-    beaten = logits < logits.gather(1, labels[:, None])
-    return logits.shape[1] - 1 - beaten.sum(1)
-
-
-def summarize(ranks: Tensor, labels: Tensor, skipped: int = 0) -> Scores:
-    """The mean class accuracy is over the classes that occur in `labels`."""
-    correct = (ranks == 0).double()
-    counts = torch.bincount(labels)
-    per_class = (torch.bincount(labels, correct) / counts)[counts > 0]
-    return Scores(
-        top1=correct.mean().item(),
-        top5=(ranks < 5).double().mean().item(),
-        mean_class_accuracy=per_class.mean().item(),
-        videos=len(labels),
-        skipped=skipped,
-    )
-
-
-def describe_scores(scores: Scores, absent_classes: Sequence[str] = ()) -> str:
+def describe_scores(scores: Mapping[str, Any], absent_classes: Sequence[str] = ()) -> str:
     skipped = f", without {scores['skipped']} that could not be read" if scores["skipped"] else ""
     absent = f"; classes with no video here: {some(absent_classes)}" if absent_classes else ""
     return (

@@ -1,19 +1,19 @@
 """What a model, or an ensemble, made of the videos of a split."""
 
-import math
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from tsm.data.catalog.listing import Example
 from tsm.errors import TSMError
-from tsm.evaluation.metrics import Scores, summarize, true_class_ranks
+from tsm.evaluation.metrics import Scores
+from tsm.models.tasks import ONE_CLASS, Task
 from tsm.video.video import has_video_suffix
 
 
@@ -34,6 +34,7 @@ class Predictions:
     """The examples that could be read. The logits have a row for each."""
     logits: Tensor
     backward_logits: Tensor | None = None
+    task: Task = field(default=ONE_CLASS, kw_only=True)
 
     @property
     def is_labelled(self) -> bool:
@@ -54,7 +55,7 @@ class Predictions:
 
     @cached_property
     def confidences(self) -> Tensor:
-        return self.logits.softmax(1).amax(1)
+        return self.task.probabilities(self.logits).amax(1)
 
     @cached_property
     def confusion(self) -> Tensor:
@@ -69,8 +70,8 @@ class Predictions:
         return [name for name in self.classes if name not in present]
 
     def scores(self) -> Scores:
-        ranks = true_class_ranks(self.logits, self.labels)
-        return summarize(ranks, self.labels, len(self.examples) - len(self.rows))
+        counts = {"videos": len(self.rows), "skipped": len(self.examples) - len(self.rows)}
+        return cast(Scores, {**self.task.scores(self.logits, self.labels), **counts})
 
     def backward_top1(self) -> float | None:
         if self.backward_logits is None:
@@ -109,17 +110,16 @@ def combine(members: Sequence[Predictions], weights: Sequence[float]) -> Predict
         raise TSMError("no video could be read for every model of the ensemble")
 
     def mean(outputs: list[Tensor]) -> Tensor:
-        terms = []
-        for member, logits, place, weight in zip(members, outputs, places, weights, strict=True):
+        aligned = []
+        for member, logits, place in zip(members, outputs, places, strict=True):
             columns = [member.classes.index(name) for name in first.classes]
-            aligned = logits[[place[keys[row]] for row in rows]][:, columns]
-            terms.append(aligned.log_softmax(1) + math.log(weight))
-        return torch.stack(terms).logsumexp(0)
+            aligned.append(logits[[place[keys[row]] for row in rows]][:, columns])
+        return first.task.mix(torch.stack(aligned), weights)
 
     backward = [m.backward_logits for m in members if m.backward_logits is not None]
     logits = mean([member.logits for member in members])
-    return Predictions(
-        first.classes, first.examples, rows, logits, mean(backward) if backward else None
+    return replace(
+        first, rows=rows, logits=logits, backward_logits=mean(backward) if backward else None
     )
 
 

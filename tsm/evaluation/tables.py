@@ -1,12 +1,10 @@
 """Predictions and the classes' scores as CSV."""
 
-import csv
-import io
 import math
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tsm.csv_text import as_csv
 from tsm.evaluation.predictions import Predictions
 from tsm.files import write_file
 
@@ -14,7 +12,6 @@ PREDICTIONS_FILE = "predictions.csv"
 CLASSES_FILE = "classes.csv"
 PREDICTION_COLUMNS = "video", "start", "end", "label", "prediction", "probability", "top5"
 CLASS_COLUMNS = "class", "videos", "precision", "recall"
-FORMULA = re.compile(r"\s*[=+@-]")
 
 
 def write_tables(folder: Path, predictions: Predictions) -> None:
@@ -36,12 +33,4 @@ def _prediction_rows(predictions: Predictions) -> Iterator[tuple[object, ...]]:
 
 
 def _write(path: Path, rows: Iterable[Iterable[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
-    write_file(path, text.getvalue().encode(errors="surrogateescape"), replace=True)
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str) and FORMULA.match(value):
-        return f"'{value}"  # or a spreadsheet would run it
-    return round(value, 6) if isinstance(value, float) else value
+    write_file(path, as_csv(rows), replace=True)

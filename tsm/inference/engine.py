@@ -1,7 +1,8 @@
-"""Runs a model for inference alone, on the fastest path that suits it."""
+"""Decides how a network runs when nothing is learnt: plain or folded, eagerly or as a graph."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,85 +10,129 @@ import torch
 from torch import Tensor, nn
 
 from tsm.config import Precision
+from tsm.data.sampling import sample_segments
 from tsm.device import choose_inference_dtype
 from tsm.errors import TSMError
-from tsm.inference.graphs import Graph
-from tsm.models.fast.folded import FoldedResNet
-from tsm.models.fast.resnet import (
-    LIBRARIES,
-    has_global_hooks,
-    is_bare,
-    is_bare_throughout,
-    read_resnet,
-)
-from tsm.models.network import TSM
+from tsm.inference.graphs import Function, Graph
+from tsm.models.causal import exchanging, with_cached_shifts
+from tsm.models.fast.folded import fold
+from tsm.models.fast.fused import frame_features
+from tsm.models.network import TSM, runs_frame_by_frame
+from tsm.models.stock import has_global_hooks, is_bare, is_stock
+from tsm.models.twin import evaluating
 from tsm.ops import _dispatch
 
 # Past this many values in a batch, the GPU takes longer than the host's launches.
 _GRAPH_VALUES = 64 * 3 * 224 * 224
 _MAX_GRAPHS = 4
 
+Layers = Callable[[Tensor], Tensor]
+
 
 class Engine:
-    """Turns clips `[B, T, 3, H, W]` into float32 logits, as `model` does in evaluation mode.
+    """Computes what `model` does in evaluation mode, in float32, for any number of threads.
 
     It may work on a copy of the weights: after the model has changed, use `current`.
     """
 
     def __init__(self, model: nn.Module, precision: Precision = "auto") -> None:
-        self._model: Any = model
-        self._precision = precision
-        self.device = next(model.parameters()).device
+        weight = next(model.parameters())
+        self.device, self._precision = weight.device, precision
         self.dtype = choose_inference_dtype(precision, self.device)
-        self._folded: FoldedResNet | None = None
-        self._graphs: dict[torch.Size, Graph | None] = {}
-        self._replayable = False
-        self._fingerprint: object = None
-        has_kernels = _dispatch.has_kernels(next(model.parameters()))
-        if has_kernels and type(model) is TSM and model.fused and is_bare(model):
-            self._prepare(model)
-
-    @torch.no_grad()
-    def _prepare(self, model: TSM) -> None:
-        if parts := read_resnet(model.backbone):
-            self._folded = FoldedResNet(parts, self.dtype)
-        packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
-        self._replayable = (
-            self.device.type == "cuda" and is_bare_throughout(model) and packages <= set(LIBRARIES)
+        self.is_causal = runs_frame_by_frame(model)
+        self._model: Any = evaluating(model)
+        self._folds = (
+            _dispatch.has_kernels(weight) and type(model) is TSM and model.fused and is_bare(model)
         )
-        self._fingerprint = _fingerprint(model)
-        self._read_by_graphs = model.state_dict()  # kept alive, whatever becomes of the model
+        self._replays = self._folds and weight.is_cuda and is_stock(model)
+        self._fingerprint = _fingerprint(model) if self._folds else None
+        self._read_by_graphs = self._replays and model.state_dict()  # whatever becomes of the model
+        self._graphs: dict[str, dict[torch.Size, Graph | None]] = defaultdict(dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_graphs": {}}  # a copy captures its own
+        return vars(self) | {"_graphs": defaultdict(dict)}  # a copy captures its own
 
     def current(self, model: nn.Module) -> "Engine":
         """This engine if it still computes what `model` does, or else a new one."""
-        unchanged = self._fingerprint is not None and self._fingerprint == _fingerprint(model)
+        unchanged = self._folds and self._fingerprint == _fingerprint(model)
         return self if unchanged else Engine(model, self._precision)
 
     def __call__(self, clips: Tensor) -> Tensor:
-        if not (self._replayable and 0 < clips.numel() <= _GRAPH_VALUES):
-            return self._run(clips)
-        # A shape is captured when it comes a second time.
-        graph = self._graphs.get(clips.shape)
-        if graph is None and clips.shape in self._graphs:
-            graph = self._graphs[clips.shape] = Graph(self._run, clips)
-        elif graph is None and len(self._graphs) < _MAX_GRAPHS:
-            self._graphs[clips.shape] = None
-        return self._run(clips) if graph is None else graph(clips)
+        """Clips `[B, T, C, H, W]` to logits `[B, classes]`."""
+        return self._run(self._logits, clips)[0]
+
+    def features(self, clips: Tensor) -> Tensor:
+        """Clips to the vectors `[B, T, D]` that the classifier would average."""
+        if not isinstance(self._model, TSM):
+            raise TSMError("only a tsm.TSM has features, not a module of your own")
+        return self._run(self._features, clips)[0]
+
+    def step(
+        self, frames: Tensor, memory: Sequence[Tensor], num_segments: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits after each stream's next frame `[B, C, H, W]`, and the memory for the next.
+
+        The memory starts empty. It holds a causal model's caches, or else the latest clip's frames,
+        which are repeated evenly until there are enough.
+        """
+        if self.is_causal:
+            logits, *caches = (
+                self._run(self._step, frames, *memory) if memory else self._step(frames)
+            )
+            return logits, caches
+        recent = [*memory, frames][-num_segments:]
+        clip = [recent[index] for index in sample_segments(len(recent), num_segments)]
+        return self(torch.stack(clip, dim=1)), recent
+
+    def _run(self, function: Function, x: Tensor, *caches: Tensor) -> list[Tensor]:
+        """A shape is captured when it comes a second time."""
+        if not (self._replays and 0 < x.numel() <= _GRAPH_VALUES):
+            return function(x, *caches)
+        graphs = self._graphs[function.__name__]
+        if x.shape not in graphs:
+            graphs[x.shape] = None
+        elif not graphs[x.shape] and sum(map(bool, [*graphs.values()])) < _MAX_GRAPHS:
+            graphs[x.shape] = Graph(function, x, *caches)
+        return (graphs[x.shape] or function)(x, *caches)
 
     @torch.no_grad()
-    def _run(self, clips: Tensor) -> Tensor:
-        model, kind = self._model, self.device.type
-        reduced = self.dtype != torch.float32
+    def _logits(self, clips: Tensor) -> list[Tensor]:
+        model = evaluating(self._model)
+        if self._folds and len(clips):
+            return [self._through(self._backbone, model.classify, model.frames_of(clips))]
+        with self._autocast():
+            return [model(clips).float()]
+
+    def _features(self, clips: Tensor) -> list[Tensor]:
+        model = evaluating(self._model)
+        plain = partial(frame_features, model.backbone, fused=model.fused)
+        backbone = self._backbone if self._folds else plain
+        return [self._through(backbone, model.embed, model.frames_of(clips))]
+
+    def _step(self, frames: Tensor, *caches: Tensor) -> list[Tensor]:
+        with exchanging(caches) as kept:
+            return [self._through(self._causal_backbone, self._model.classifier, frames), *kept]
+
+    @torch.no_grad()
+    def _through(self, backbone: Layers, head: Layers, frames: Tensor) -> Tensor:
+        with self._autocast():
+            features = backbone(frames)
+        with torch.autocast(self.device.type, enabled=False):
+            return head(features.float())
+
+    def _autocast(self) -> torch.autocast:
         # A graph must not hold on to weights that autocast has cached, and will free.
-        with _evaluating(model), torch.autocast(kind, self.dtype, reduced, cache_enabled=False):
-            if self._folded is None or not len(clips):
-                return model(clips).float()
-            features = model.backbone.forward_head(self._folded(model.frames_of(clips)))
-            with torch.autocast(kind, enabled=False):
-                return model.classify(features.float())
+        is_reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, is_reduced, cache_enabled=False)
+
+    @cached_property
+    def _backbone(self) -> Layers:
+        return fold(self._model.backbone, self.dtype)
+
+    @cached_property
+    def _causal_backbone(self) -> Layers:
+        backbone = with_cached_shifts(self._model.backbone)
+        return fold(backbone, self.dtype) if self._folds else backbone
 
 
 def check_finite(outputs: Tensor) -> Tensor:
@@ -98,26 +143,6 @@ def check_finite(outputs: Tensor) -> Tensor:
             "otherwise its weights are damaged"
         )
     return outputs
-
-
-@torch.no_grad()
-def infer(model: nn.Module, clips: Tensor) -> Tensor:
-    """The plain module's logits in evaluation mode."""
-    with _evaluating(model):
-        return model(clips).float()
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Each submodule gets its mode back, for further training."""
-    training = [module for module in model.modules() if module.training]
-    if training:
-        model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Writes a model as ONNX, and proves the result in ONNX Runtime."""
 
+import copy
 import json
 import logging
 import warnings
@@ -7,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import METADATA_KEY, ModelInfo
 from tsm.errors import TSMError
-from tsm.models.causal import CausalStep, runs_frame_by_frame
-from tsm.models.network import TSM
+from tsm.files import new_file, write_file
+from tsm.inference.recognizer import File, Model, as_recognizer
+from tsm.models.causal import exchanging, with_cached_shifts
+from tsm.models.network import TSM, runs_frame_by_frame
 
 VERSION = 1
 OPSET = 18
@@ -25,36 +28,45 @@ TOLERANCE = 1e-3
 TRACED_BATCH, CHECKED_BATCH = 2, 3
 
 
-class _StatelessStep(nn.Module):
-    """A `CausalStep` whose caches come in as arguments and go out as results."""
+class _Step(nn.Module):
+    """A causal model on one frame, with its caches as arguments and results."""
 
-    def __init__(self, step: CausalStep) -> None:
+    def __init__(self, model: TSM) -> None:
         super().__init__()
-        self.step = step
+        self.backbone, self.classifier = with_cached_shifts(model.backbone), model.classifier
 
     def forward(self, frame: Tensor, caches: list[Tensor]) -> tuple[Tensor, ...]:
-        next_caches = [cache.clone() for cache in caches]
-        for shift, cache in zip(self.step.shifts, next_caches, strict=True):
-            shift.cache = cache
-        logits = self.step(frame)
-        for shift in self.step.shifts:
-            shift.cache = None
-        return logits, *next_caches
+        with exchanging(caches) as kept:
+            return self.classifier(self.backbone(frame)), *kept
+
+
+def export(model: Model, path: File, *, streaming: bool = False, **description: Any) -> float:
+    """Writes a new .onnx file. Returns the most that one of its logits differed from PyTorch's.
+
+    Args:
+        model: A model file, a run folder, what `tsm.load` returns, or a module.
+        streaming: Write a causal model's step, which takes a frame and caches.
+        description: For a module, the arguments of `tsm.save`.
+    """
+    path = new_file(path, ".onnx")
+    if not all(map(find_spec, PACKAGES)):
+        raise TSMError(f"export needs more packages: pip install {' '.join(PACKAGES)}")
+    recognizer = as_recognizer(model, "cpu", "fp32", description)
+    network = copy.deepcopy(recognizer._model).to("cpu", torch.float32).eval()
+    content, difference = _convert(network, recognizer._info(), streaming)
+    write_file(path, content)
+    return difference
 
 
 @torch.no_grad()
-def export(model: TSM, info: ModelInfo, streaming: bool) -> tuple[bytes, float]:
-    """The ONNX file for a model on the CPU, and the most that a logit differs from PyTorch's."""
-    if not all(map(find_spec, PACKAGES)):
-        raise TSMError(f"export needs more packages: pip install {' '.join(PACKAGES)}")
+def _convert(model: Any, info: ModelInfo, streaming: bool) -> tuple[bytes, float]:
     if streaming and not runs_frame_by_frame(model):
         raise TSMError(
             "only a model with the causal shift, and without heads, non-local blocks or temporal "
             "pooling, has a streaming step; export this one without --streaming"
         )
-    model.eval()
-    size = info.preprocessing.size
-    shape = (model.num_segments, model.in_channels, size, size)
+    steps = info.preprocessing
+    shape = (steps.num_segments, len(steps.mean), steps.size, steps.size)
     example, clips = torch.randn(TRACED_BATCH, *shape), torch.randn(CHECKED_BATCH, *shape)
     program = _trace_step(model, example[:, 0].clone()) if streaming else _trace(model, example)
     metadata = {"version": VERSION, "streaming": streaming, **asdict(info)}
@@ -74,17 +86,16 @@ def export(model: TSM, info: ModelInfo, streaming: bool) -> tuple[bytes, float]:
     return content, difference
 
 
-def _trace(model: TSM, clips: Tensor) -> Any:
+def _trace(model: nn.Module, clips: Tensor) -> Any:
     return _to_onnx(model, (clips,), ({0: "batch"},), ["clips"], ["logits"])
 
 
 def _trace_step(model: TSM, frame: Tensor) -> Any:
-    step = CausalStep(model)
-    step(frame)
-    caches = [cast(Tensor, shift.cache) for shift in step.shifts]
+    step = _Step(model).eval()
+    _, *caches = step(frame, [])
     names = [f"cache_{number}" for number in range(len(caches))]
     return _to_onnx(
-        _StatelessStep(CausalStep(model)).eval(),
+        step,
         (frame, caches),
         ({0: "batch"}, [{0: "batch"} for _ in caches]),
         ["frame", *names],

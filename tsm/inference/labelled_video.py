@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 
 import av
@@ -12,15 +12,15 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from tsm.checkpoints.model_file import ModelInfo
 from tsm.data.augmentation import centre_view
 from tsm.errors import TSMError
 from tsm.files import writing
 from tsm.fonts import fonts_for
 from tsm.inference.timeline import Segment
-from tsm.inference.timeline_files import caption
-from tsm.inference.windows import Windows, pictures_in_order
+from tsm.inference.windows import Windows
 from tsm.models.network import TSM
+from tsm.models.twin import evaluating
+from tsm.video.video import MAX_PIXELS
 
 TICK = Fraction(1, 90_000)
 HEAT_OPACITY = 0.55
@@ -28,16 +28,18 @@ BT601 = 6  # what RGB is converted with; unless told, players assume BT.709 for 
 
 
 def write_labelled_video(
-    path: Path, windows: Windows, segments: list[Segment], model: TSM, info: ModelInfo
+    path: Path, windows: Windows, segments: list[Segment], model: TSM, classes: list[str]
 ) -> None:
-    """H.264 without sound, each frame at its original time."""
+    """H.264 without sound, each frame at its original time. Damaged frames are left out."""
+    if not isinstance(model, TSM):
+        raise TSMError(f"cannot write {path}: only a tsm.TSM has a heat map")
     shown: list[Segment | None] = [None] * (len(windows.edges) - 1)
     for segment in segments:
         first, stop = np.searchsorted(windows.edges, [segment.start, segment.end])
         shown[first:stop] = [segment] * (stop - first)
-    labels = [None if segment is None else info.classes.index(segment.label) for segment in shown]
-    heat_maps, slot, pts = _heat_maps(windows, labels, model), -1, -1
-    fonts = fonts_for("".join({*map(caption, segments)}))
+    labels = [None if segment is None else classes.index(segment.label) for segment in shown]
+    heat_maps, slot, pts = _heat_maps(windows, labels, evaluating(model)), -1, -1
+    fonts = fonts_for("".join({segment.caption for segment in segments}))
 
     try:
         # A buffered write runs signal handlers, and PyAV would swallow what they raise.
@@ -46,8 +48,11 @@ def write_labelled_video(
             stream = container.add_stream("h264", rate, {"preset": "veryfast"}, time_base=TICK)
             codec = stream.codec_context
             codec.colorspace = BT601
-            pictures = pictures_in_order(windows.video, list(range(len(windows.times))))
-            for time, picture in zip(windows.times, pictures, strict=True):
+            numbers = list(range(len(windows.times)))
+            for number, picture in windows.video.pictures(numbers, MAX_PIXELS, skip_damage=True):
+                if picture is None:
+                    continue
+                time = windows.times[number]
                 height, width = picture.shape[:2]
                 if slot < 0:
                     codec.width, codec.height = width + width % 2, height + height % 2
@@ -56,8 +61,8 @@ def write_labelled_video(
                 image, current = Image.fromarray(picture), shown[slot]
                 if current:
                     if overlay is None:
-                        overlay = _overlay(image.size, heat, info)
-                        draw_caption(overlay, caption(current), fonts)
+                        overlay = _overlay(image.size, heat, windows.steps.crop_scale)
+                        draw_caption(overlay, current.caption, fonts)
                     image.paste(overlay, mask=overlay)
                 frame = av.VideoFrame.from_image(image)
                 pts = max(pts + 1, round(time / TICK))  # two frames may share a time
@@ -70,15 +75,18 @@ def write_labelled_video(
 
 def _heat_maps(windows: Windows, labels: list[int | None], model: TSM) -> Iterator[np.ndarray]:
     """For each slot, from 0 to 1, how much each place speaks for the slot's label."""
-    done = 0
-    for first, clip in windows.slide(windows.length):
+    done, cold = 0, torch.zeros(1, 1, 1)
+    for first, frames in windows.slide(windows.length):
+        yield from [cold[0].numpy()] * (first - done)  # next to damage
         wanted = labels[first : first + windows.length]
-        maps = class_activations(model, clip, {label for label in wanted if label is not None})
-        for offset in range(done - first, windows.length):
+        shown = {label for label in wanted if label is not None}
+        maps = class_activations(model, torch.cat(frames)[None], shown)
+        for offset in range(max(done - first, 0), windows.length):
             label = wanted[offset]
-            heat = torch.zeros(1, 1, 1) if label is None else maps[label]
+            heat = cold if label is None else maps[label]
             yield heat[offset * len(heat) // windows.length].numpy()
         done = first + windows.length
+    yield from repeat(cold[0].numpy())
 
 
 def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, Tensor]:
@@ -95,9 +103,9 @@ def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, T
     return maps
 
 
-def _overlay(size: tuple[int, int], heat: np.ndarray, info: ModelInfo) -> Image.Image:
+def _overlay(size: tuple[int, int], heat: np.ndarray, crop_scale: float) -> Image.Image:
     width, height = size
-    view = centre_view(height, width, info.preprocessing.crop_scale)
+    view = centre_view(height, width, crop_scale)
     smooth = Image.fromarray(heat).resize((view.width, view.height), Image.Resampling.BICUBIC)
     strength = np.asarray(smooth).clip(0, 1)
     colours = colormaps["turbo"](strength, alpha=HEAT_OPACITY * strength, bytes=True)

@@ -1,29 +1,37 @@
 """A trained model together with its class names and preprocessing."""
 
 import math
-import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
+from tsm.checkpoints.own_model import describe, unwrapped
 from tsm.config import Precision, require
+from tsm.data.catalog.unlabelled import videos_in
 from tsm.device import choose_device, place
-from tsm.inference.causal_runner import CausalRunner
-from tsm.inference.clips import Preprocessor, Video, average_views, read_clips, require_rgb
-from tsm.inference.engine import Engine, check_finite
-from tsm.inference.features import Embedder, Per, window_features
+from tsm.errors import ArgumentError, TSMError
+from tsm.files import new_file
+from tsm.inference.engine import Engine
+from tsm.inference.features import Per, save_features, window_features
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
-from tsm.inference.stream import Stream, WindowRunner
-from tsm.inference.timeline import Segment, find_segments
+from tsm.inference.stream import Stream
+from tsm.inference.timeline import Timeline, find_segments, slot_probabilities
+from tsm.inference.timeline_files import SUFFIXES, write_timelines
+from tsm.inference.videos import Video, run_on_video, run_on_videos
 from tsm.inference.windows import Windows
-from tsm.models.causal import runs_frame_by_frame
+from tsm.models.network import TSM
+from tsm.progress import ProgressBar, say
 
 ASSUMED_CLIP_SECONDS = 3.0
+
+File = str | PathLike[str]
 
 
 class Recognizer:
@@ -35,11 +43,13 @@ class Recognizer:
     def __init__(
         self, model: nn.Module, info: ModelInfo, precision: Precision, shared: bool = True
     ) -> None:
-        self._model, self._shared = model, shared
-        self.classes = info.classes
-        self.clip_seconds = info.clip_seconds
-        self._info, self._precision = info, precision
-        self._engine = Engine(model, precision)
+        require(
+            precision in get_args(Precision), "precision", precision, "auto, fp16, bf16 or fp32"
+        )
+        self._model, self._shared, self._stored = model, shared, info
+        self._steps, self._task = info.preprocessing, info.task
+        self.classes, self.clip_seconds = info.classes, info.clip_seconds
+        self._last_engine = Engine(model, precision)
 
     @property
     def model(self) -> nn.Module:
@@ -53,12 +63,36 @@ class Recognizer:
     def predict(self, video: Video, top_k: int = 5) -> Ranking:
         """The likeliest (class name, probability) pairs, best first.
 
-        `video` is a file, a folder of frames, or uint8 RGB frames [N, H, W, 3].
+        `video` is a file, a folder of frames, uint8 RGB frames [N, H, W, 3], or a part of a file
+        as (file, start, end) in seconds.
         """
         check_top_k(top_k)
-        logits = self._run_on_clips(self._current_engine(), video)
-        probabilities = average_views(logits, self._info.preprocessing.average).softmax(0)
-        return ranking(probabilities, self.classes, top_k)
+        engine = self._engine()
+        return self._rank(run_on_video(video, self._steps, engine, engine.device), top_k)
+
+    def predict_many(
+        self,
+        videos: File | Iterable[Video],
+        top_k: int = 5,
+        *,
+        workers: int | None = None,
+        progress: bool = False,
+    ) -> Iterator[tuple[Video, Ranking | TSMError]]:
+        """Each video in turn, with what `predict` gives for it or the error that it raises.
+
+        A folder of videos or a table stands for all that it holds. `workers` processes decode, by
+        default as many as there are CPUs. `progress` draws a bar if stderr is a terminal.
+        """
+        check_top_k(top_k)
+        require((workers or 0) >= 0, "workers", workers, "at least 0")
+        entries = [videos] if isinstance(videos, str | PathLike) else videos
+        found: list[Any] = [video for entry in entries for video in videos_in(entry)]
+        engine = self._engine()
+        outputs = run_on_videos(found, self._steps, engine, engine.device, workers)
+        with ProgressBar("predicting", len(found), shown=progress) as bar:
+            for video, logits in zip(found, outputs, strict=True):
+                yield video, logits if isinstance(logits, TSMError) else self._rank(logits, top_k)
+                bar.advance(1)
 
     def stream(
         self, *, top_k: int = 5, threshold: float = 0.0, smoothing: int | None = None
@@ -69,71 +103,86 @@ class Recognizer:
             threshold: While no class has this probability, the answer is "no action".
             smoothing: The steps whose logits are averaged; by default the answer spans one clip.
         """
-        require_rgb(self._info.preprocessing)
-        interval = self._seconds() / self._info.preprocessing.num_segments
-        return Stream(
-            self._runner(),
-            self.classes,
-            interval=interval,
-            top_k=top_k,
-            threshold=threshold,
-            smoothing=smoothing,
-        )
+        self._steps.require_rgb()
+        interval = self._seconds() / self._steps.num_segments
+        return Stream(self._engine(), self._info(), interval, top_k, threshold, smoothing)
 
-    def timeline(self, video: str | PathLike[str], *, threshold: float = 0.0) -> list[Segment]:
+    def scores(self, video: File) -> tuple[np.ndarray, np.ndarray]:
+        """Times [N] in seconds along a video file, and the probabilities [N, classes] at each.
+
+        Where the file is damaged, they are NaN.
+        """
+        windows, series = self._series(video)
+        return windows.middles, np.stack(list(series))
+
+    def timeline(
+        self, video: File, *, threshold: float = 0.0, out: File | Sequence[File] = ()
+    ) -> Timeline:
         """(start, end, label, confidence) of each action in a video file of any length.
 
-        Times are in seconds. Where no class reaches `threshold`, there is no segment.
+        Times are in seconds. Where no class reaches `threshold`, there is no segment. `out` names
+        new files to write it to: .json, .csv, .srt, .vtt, .png, .svg, .pdf or .mp4.
         """
-        return self._segments(self._windows(video), threshold)
+        check_threshold(threshold)
+        names = [out] if isinstance(out, str | PathLike) else out
+        paths = {Path(name).resolve(): new_file(name, *SUFFIXES) for name in names}
+        windows, series = self._series(video)
+        segments = list(find_segments(windows.edges, series, self.classes, threshold))
+        timeline = Timeline(segments, windows.gaps)
+        write_timelines([*paths.values()], str(video), timeline, windows, self._model, self.classes)
+        return timeline
 
-    def features(self, video: str | PathLike[str], *, per: Per = "clip") -> dict[str, np.ndarray]:
+    def features(self, video: File, *, per: Per = "clip") -> dict[str, np.ndarray]:
         """`features` [N, D] and, unless there is one `per` video, their `start` and `end` times."""
         require(per in get_args(Per), "per", per, "video, clip or frame")
-        embed = Engine(Embedder(self._model), self._precision)
-        if per == "video":
-            return {"features": self._run_on_clips(embed, video).mean((0, 1))[None].numpy()}
-        return window_features(self._windows(video), embed, per)
+        engine = self._engine()
+        if per != "video":
+            return window_features(self._windows(video, engine), engine, per)
+        vectors = run_on_video(video, self._steps, engine.features, engine.device)
+        return {"features": vectors.mean((0, 1))[None].numpy()}
 
-    def _current_engine(self) -> Engine:
+    def save_features(
+        self, videos: Sequence[File], out: File, *, per: Per = "clip"
+    ) -> dict[str, np.ndarray]:
+        """Writes and returns the features of many videos. A bad one is named and left out."""
+        return save_features(videos, new_file(out, ".npz"), lambda v: self.features(v, per=per))
+
+    def _engine(self) -> Engine:
         if self._shared:  # the check takes longer than a clip, and only others can change the model
-            self._engine = self._engine.current(self._model)
-        return self._engine
+            self._last_engine = self._last_engine.current(self._model)
+        return self._last_engine
 
-    def _runner(self) -> CausalRunner | WindowRunner:
-        if runs_frame_by_frame(self._model):
-            return CausalRunner(self._model, self._info.preprocessing, self._precision)
-        return WindowRunner(self._current_engine(), self._info.preprocessing)
+    def _info(self) -> ModelInfo:
+        return replace(self._stored, classes=list(self.classes), clip_seconds=self.clip_seconds)
 
-    def _run_on_clips(self, engine: Engine, video: Video) -> Tensor:
-        steps = self._info.preprocessing
-        prepare = Preprocessor(steps, engine.device)
-        outputs = [engine(prepare(clip)[None]) for clip in read_clips(video, steps)]
-        return check_finite(torch.cat(outputs).cpu())
+    def _rank(self, views: Tensor, top_k: int) -> Ranking:
+        logits = self._task.average(views, self._steps.average)
+        return ranking(self._task.probabilities(logits), self.classes, top_k)
 
-    def _segments(self, windows: Windows, threshold: float) -> list[Segment]:
-        check_threshold(threshold)
-        return find_segments(windows, self._current_engine(), self.classes, threshold)
+    def _series(self, video: File) -> tuple[Windows, Iterator[np.ndarray]]:
+        windows = self._windows(video, engine := self._engine())
+        return windows, slot_probabilities(windows, engine, self._task)
 
-    def _windows(self, video: str | PathLike[str]) -> Windows:
-        require_rgb(self._info.preprocessing)
-        device = next(self._model.parameters()).device
-        return Windows(video, self._info.preprocessing, self._seconds(), device)
+    def _windows(self, video: File, engine: Engine) -> Windows:
+        self._steps.require_rgb()
+        return Windows(video, self._steps, self._seconds(), engine.device)
 
     def _seconds(self) -> float:
         if self.clip_seconds is None:
             self.clip_seconds = ASSUMED_CLIP_SECONDS
-            print(
+            say(
                 "The model does not say how long its training clips were; "
-                f"assuming clip_seconds {ASSUMED_CLIP_SECONDS:g}.",
-                file=sys.stderr,
+                f"assuming clip_seconds {ASSUMED_CLIP_SECONDS:g}."
             )
         require(0 < self.clip_seconds < math.inf, "clip_seconds", self.clip_seconds, "positive")
         return self.clip_seconds
 
 
+Model = File | Recognizer | nn.Module
+
+
 def load(
-    path: str | PathLike[str],
+    path: File,
     device: str | torch.device | None = None,
     *,
     model: nn.Module | None = None,
@@ -144,9 +193,31 @@ def load(
     For a file trained with a module of your own, pass a like `model` to receive the weights.
     `precision` is fp16, bf16 or fp32; auto is fp16 on CUDA and fp32 elsewhere.
     """
-    require(precision in get_args(Precision), "precision", precision, "auto, fp16, bf16 or fp32")
     device = choose_device(device)
     shared = model is not None
     model, info = load_model(Path(path), model)
     place(model, device)
     return Recognizer(model.eval(), info, precision, shared)
+
+
+def as_recognizer(
+    model: Model,
+    device: str | torch.device,
+    precision: Precision,
+    description: dict[str, Any],
+    fused: bool = True,
+) -> Recognizer:
+    """A file is loaded on `device`. A module stays where it is, and needs a `description`."""
+    if not isinstance(model, str | PathLike | Recognizer):
+        model = unwrapped(model)
+        if "classes" not in description:
+            raise ArgumentError("a module needs classes, the names of its outputs")
+        return Recognizer(model, describe(model, **description), precision)
+    if description:
+        raise ArgumentError(f"{min(description)} is only for a module; this model has its own")
+    if isinstance(model, Recognizer):
+        return model
+    recognizer = load(model, device, precision=precision)
+    if not fused:
+        cast(TSM, recognizer.model).fused = False
+    return recognizer

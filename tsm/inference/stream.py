@@ -1,39 +1,21 @@
 """Labels frames one at a time, as they come."""
 
 from collections import deque
+from collections.abc import Iterator
+from os import PathLike
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tsm.checkpoints.model_file import Preprocessing
+from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import require
-from tsm.data.sampling import sample_segments
-from tsm.inference.causal_runner import CausalRunner
-from tsm.inference.clips import Preprocessor, check_pixels, on_host
+from tsm.data.batch import pack
+from tsm.data.plans import cut_views
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.ranking import NO_ACTION, Ranking, check_threshold, check_top_k, ranking
+from tsm.video.in_memory import check_pixels, on_host
 from tsm.video.pace import Pace
-
-
-class WindowRunner:
-    """The logits for the latest frames. Until they fill a clip, they are repeated evenly."""
-
-    mode, steps_a_clip = "window", 1
-
-    def __init__(self, engine: Engine, steps: Preprocessing) -> None:
-        self._engine, self._length = engine, steps.num_segments
-        self._prepare = Preprocessor(steps, engine.device)
-        self._recent: deque[Tensor] = deque(maxlen=self._length)
-
-    def __call__(self, frame: Tensor) -> Tensor:
-        recent = self._recent
-        recent.append(self._prepare(frame[None]))
-        clip = torch.cat([recent[index] for index in sample_segments(len(recent), self._length)])
-        return self._engine(clip[None])[0].cpu()
-
-    def reset(self) -> None:
-        self._recent.clear()
 
 
 class Stream:
@@ -47,9 +29,8 @@ class Stream:
 
     def __init__(
         self,
-        runner: CausalRunner | WindowRunner,
-        classes: list[str],
-        *,
+        engine: Engine,
+        info: ModelInfo,
         interval: float,
         top_k: int,
         threshold: float,
@@ -59,12 +40,13 @@ class Stream:
         check_threshold(threshold)
         is_count = smoothing is None or (isinstance(smoothing, int) and smoothing >= 1)
         require(is_count, "smoothing", smoothing, "a positive number of steps")
-        self.mode, self.interval = runner.mode, interval
-        self._runner, self._classes = runner, classes
-        self._top_k, self._threshold = top_k, threshold
-        self._history: deque[Tensor] = deque(maxlen=smoothing or runner.steps_a_clip)
+        self.mode, self.interval = "causal" if engine.is_causal else "window", interval
+        self._engine, self._info, self._top_k, self._threshold = engine, info, top_k, threshold
+        self._transform = info.preprocessing.transform(engine.device)
+        steps_a_clip = info.preprocessing.num_segments if engine.is_causal else 1
+        self._history: deque[Tensor] = deque(maxlen=smoothing or steps_a_clip)
         self._answer: Ranking = []
-        self._pace = Pace(interval)
+        self.reset()
 
     @property
     def logits(self) -> Tensor | None:
@@ -77,15 +59,43 @@ class Stream:
         """
         check_pixels("frame", frame, "pixels [H, W, 3]", dims=3)
         if time is None or self._pace.admits(time):
-            self._history.append(check_finite(self._runner(on_host(frame))))
-            probabilities = torch.stack(tuple(self._history)).mean(0).softmax(0)
-            self._answer = ranking(probabilities, self._classes, self._top_k)
+            self._history.append(self._step(on_host(frame)))
+            probabilities = self._info.task.probabilities(torch.stack([*self._history]).mean(0))
+            self._answer = ranking(probabilities, self._info.classes, self._top_k)
             if (best := self._answer[0][1]) < self._threshold:
                 self._answer = [(NO_ACTION, 1 - best)]
         return list(self._answer)
 
+    def follow(
+        self,
+        source: str | int | PathLike[str],
+        *,
+        ca_file: str | None = None,
+        insecure: bool = False,
+    ) -> Iterator[tuple[float, int, Ranking]]:
+        """Plays a file, a camera or a URL: each step's time, the frames dropped so far, the answer.
+
+        `ca_file` has certificates to trust, such as a camera's own; `insecure` checks none.
+        """
+        from tsm.video.live import read_source  # PyAV is slow to import
+
+        # Paced at the source, so that the other frames are never converted or queued.
+        frames = read_source(
+            str(source), Pace(self.interval).admits, ca_file=ca_file, insecure=insecure
+        )
+        for taken, frame in enumerate(frames):
+            yield frame.time, frame.number - taken, self.push(frame.pixels)
+
     def reset(self) -> None:
         """Forgets every frame so far, as after a cut."""
-        self._runner.reset()
+        self._memory: list[Tensor] = []
         self._history.clear()
         self._pace = Pace(self.interval)
+
+    def _step(self, frame: Tensor) -> Tensor:
+        steps, engine = self._info.preprocessing, self._engine
+        (clip,) = cut_views(frame[None], steps)
+        # A GPU takes a large frame in sooner than the host can shrink it.
+        clips, _ = self._transform(pack([clip if engine.device.type == "cuda" else clip.compact()]))
+        logits, self._memory = engine.step(clips[0], self._memory, steps.num_segments)
+        return check_finite(logits[0].cpu())

@@ -1,21 +1,41 @@
 """A timeline as JSON, CSV, subtitles or a plot. Class names stay plain text in each."""
 
-import csv
 import html
-import io
 import json
 import re
 from pathlib import Path
+from typing import Any
 
+from tsm.csv_text import as_csv
 from tsm.files import write_file
-from tsm.inference.timeline import Segment
+from tsm.inference.timeline import Segment, Timeline
+from tsm.inference.windows import Windows
 
 VERSION = 1
 TEXTS, PLOTS = (".json", ".csv", ".srt", ".vtt"), (".png", ".svg", ".pdf")
+SUFFIXES = (*TEXTS, *PLOTS, ".mp4")
 WORD_JOINER = "\u2060"
 
 
-def write_timeline(path: Path, video: str, segments: list[Segment], duration: float) -> None:
+def write_timelines(
+    paths: list[Path],
+    video: str,
+    timeline: Timeline,
+    windows: Windows,
+    model: Any,
+    classes: list[str],
+) -> None:
+    copies = [path for path in paths if path.suffix.lower() == ".mp4"]
+    for path in paths:
+        if path not in copies:
+            write_timeline(path, video, timeline, windows.edges[-1])
+    for path in copies:  # last, as they take by far the longest
+        from tsm.inference.labelled_video import write_labelled_video
+
+        write_labelled_video(path, windows, timeline, model, classes)
+
+
+def write_timeline(path: Path, video: str, segments: Timeline, duration: float) -> None:
     suffix = path.suffix.lower()
     if suffix in PLOTS:
         from tsm.inference.timeline_plot import plot  # matplotlib is slow to import
@@ -26,15 +46,17 @@ def write_timeline(path: Path, video: str, segments: list[Segment], duration: fl
     elif suffix == ".json":
         content = f"{as_json(video, segments)}\n".encode()
     elif suffix == ".csv":
-        content = _as_csv(segments).encode()
+        content = as_csv([Segment._fields, *map(_rounded, segments)])
     else:
         content = (_as_srt if suffix == ".srt" else _as_vtt)(segments).encode()
     write_file(path, content)
 
 
-def as_json(video: str, segments: list[Segment]) -> str:
-    entries = [_rounded(segment)._asdict() for segment in segments]
-    return json.dumps({"version": VERSION, "video": video, "segments": entries})
+def as_json(video: str, timeline: Timeline) -> str:
+    segments = [_rounded(segment)._asdict() for segment in timeline]
+    gaps = [{"start": round(start, 3), "end": round(end, 3)} for start, end in timeline.gaps]
+    content = {"version": VERSION, "video": video, "segments": segments}
+    return json.dumps(content | {"gaps": gaps} if gaps else content)
 
 
 def clock(seconds: float) -> str:
@@ -42,23 +64,9 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
 
 
-def caption(segment: Segment) -> str:
-    return " ".join([*segment.label.split(), f"{segment.confidence:.0%}"])
-
-
 def _rounded(segment: Segment) -> Segment:
     start, end, label, confidence = segment
     return Segment(round(start, 3), round(end, 3), label, round(confidence, 4))
-
-
-def _as_csv(segments: list[Segment]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(Segment._fields)
-    for segment in map(_rounded, segments):
-        # A spreadsheet would take such a name for a formula.
-        writer.writerow(segment._replace(label=re.sub(r"^(?=\s*[=+@-])", "'", segment.label)))
-    return text.getvalue()
 
 
 def _as_srt(segments: list[Segment]) -> str:
@@ -66,13 +74,13 @@ def _as_srt(segments: list[Segment]) -> str:
     for number, segment in enumerate(segments, start=1):
         span = f"{clock(segment.start)} --> {clock(segment.end)}".replace(".", ",")
         # SubRip has no escapes, but an invisible character breaks a tag or an arrow.
-        text = re.sub(r"[<{\\]|--", rf"\g<0>{WORD_JOINER}", caption(segment))
+        text = re.sub(r"[<{\\]|--", rf"\g<0>{WORD_JOINER}", segment.caption)
         cues.append(f"{number}\n{span}\n{text}\n\n")
     return "".join(cues)
 
 
 def _as_vtt(segments: list[Segment]) -> str:
     return "WEBVTT\n\n" + "".join(
-        f"{clock(s.start)} --> {clock(s.end)}\n{html.escape(caption(s), quote=False)}\n\n"
+        f"{clock(s.start)} --> {clock(s.end)}\n{html.escape(s.caption, quote=False)}\n\n"
         for s in segments
     )

@@ -1,20 +1,25 @@
-"""Slides over a video of any length, decoding it once and holding one clip."""
+"""Slides over a recording of any length, decoding it once and holding a few clips."""
 
+import logging
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from itertools import islice
 from os import PathLike
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tsm.checkpoints.model_file import Preprocessing
-from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
-from tsm.inference.clips import Preprocessor, on_host
-from tsm.video.readers import open_video
-from tsm.video.video import MAX_FRAMES, MAX_PIXELS, Video
+from tsm.data.loader import load_recording
+from tsm.data.plans import LOST
+from tsm.data.preprocessing import Preprocessing
+from tsm.errors import ArgumentError, VideoError
+from tsm.inference.engine import check_finite
+from tsm.inference.videos import BATCH_SIZE
+from tsm.video.readers import open_timed
+from tsm.video.video import MAX_FRAMES
+
+log = logging.getLogger(__name__)
 
 # A time that lies on the boundary of two frames belongs to the later, whatever the rounding.
 _NUDGE = 1e-6
@@ -34,48 +39,51 @@ class Windows:
         device: torch.device,
     ) -> None:
         self.video, self.times, duration = open_timed(path)
-        self.length = steps.num_segments
+        self.steps, self.length, self._device = steps, steps.num_segments, device
         slots = self.length * max(1, duration / clip_seconds)
         if slots > MAX_FRAMES:
             raise ArgumentError(f"clip_seconds of {clip_seconds:g} is too short for {path}")
         self.edges = np.linspace(0, duration, round(slots) + 1)
         """Slot `i` lasts from `edges[i]` to `edges[i + 1]`."""
-        self._prepare = Preprocessor(steps, device)
+        self.middles = (self.edges[:-1] + self.edges[1:]) / 2
+        self.gaps: list[tuple[float, float]] = []
+        """The seconds that damage has kept out of every window."""
 
-    def slide(self, stride: int) -> Iterator[tuple[int, Tensor]]:
-        """Each window's first slot and its clip `[1, T, 3, H, W]`. The last ends with the video."""
+    def run(self, network: Callable[[Tensor], Tensor], stride: int) -> Iterator[tuple[int, Tensor]]:
+        """Each whole window's first slot and its output on the host."""
+        windows, reached = self.slide(stride), 0
+        # On a CPU a batch gains nothing, and takes memory.
+        while batch := list(islice(windows, 1 if self._device.type == "cpu" else BATCH_SIZE)):
+            clips = torch.cat([frame for _, frames in batch for frame in frames])
+            outputs = check_finite(network(clips.unflatten(0, (len(batch), -1))).cpu())
+            for (first, _), output in zip(batch, outputs, strict=True):
+                self._note_gap(reached, first)
+                reached = first + self.length
+                yield first, output
+        if not reached:
+            raise VideoError(f"{self.video.path}: the video is damaged in every clip of it")
+        self._note_gap(reached, len(self.middles))
+
+    def slide(self, stride: int) -> Iterator[tuple[int, list[Tensor]]]:
+        """A whole window's first slot and frames `[1, 3, H, W]`. The last ends with the video."""
         recent: deque[Tensor] = deque(maxlen=self.length)
-        last = len(self.edges) - 1 - self.length
-        for first, frame in enumerate(self._samples(), start=1 - self.length):
+        last = len(self.middles) - self.length
+        for first, (frame, label) in enumerate(self._frames(), start=1 - self.length):
             recent.append(frame)
-            if first >= 0 and (first % stride == 0 or first == last):
-                yield first, torch.cat(list(recent))[None]
+            if label == LOST:
+                recent.clear()
+            if len(recent) == self.length and (first % stride == 0 or first == last):
+                yield first, list(recent)
 
-    def _samples(self) -> Iterator[Tensor]:
-        middles = (self.edges[:-1] + self.edges[1:]) / 2
-        shown = np.searchsorted(self.times, middles + _NUDGE) - 1
-        indices, repeats = np.unique(shown, return_counts=True)
-        pictures = pictures_in_order(self.video, indices.tolist())
-        for picture, count in zip(pictures, repeats, strict=True):
-            yield from [self._prepare(on_host(picture)[None])] * count
+    def _frames(self) -> Iterator[tuple[Tensor, int]]:
+        shown = np.searchsorted(self.times, self.middles + _NUDGE) - 1
+        transform = self.steps.transform(self._device)
+        for batch in load_recording(self.video, shown.tolist(), self.steps):
+            yield from zip(transform(batch)[0], batch.boxes["label"], strict=True)
 
-
-def pictures_in_order(video: Video, indices: list[int]) -> Iterator[np.ndarray]:
-    """The frames at ascending `indices`, in that order even if the decoder had to go back."""
-    early: dict[int, np.ndarray] = {}
-    decoded: Any = video.pictures(indices, MAX_PIXELS)
-    with closing(decoded):
-        for index in indices:
-            while index not in early:
-                early.update([next(decoded)])
-            yield early.pop(index)
-
-
-def open_timed(path: str | PathLike[str]) -> tuple[Video, np.ndarray, float]:
-    """A video, the time of each frame and its duration."""
-    if not isinstance(path, str | PathLike):
-        raise ArgumentTypeError(f"video must be a file's path here, not {type(path).__name__}")
-    video = open_video(path)
-    if video.times is None or video.duration is None:
-        raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
-    return video, video.times, video.duration
+    def _note_gap(self, first: int, stop: int) -> None:
+        if first < stop:
+            start, end = self.edges[[first, stop]].tolist()
+            self.gaps.append((start, end))
+            message = "%s is damaged from %.1f to %.1f s, which is left out."
+            log.warning(message, self.video.path, start, end)

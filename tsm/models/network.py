@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from tsm.models.fast.fused import describe_path, frame_features
 from tsm.models.fast.replay import release_graphs
 from tsm.models.heads import create_heads
 from tsm.models.shift import add_shift, residual_blocks, select_blocks
+from tsm.models.stock import is_bare_throughout
 from tsm.models.temporal import Affinity, add_non_local, add_temporal_pool
 from tsm.ops._checks import check_int, check_tensor
 from tsm.ops._temporal_shift import STEPS, Direction
@@ -179,3 +180,15 @@ class TSM(nn.Module):
         """One line that says what the network is, and what runs it on a device."""
         network = "{backbone}, {num_segments} frames, shift {shift}".format(**self._architecture)
         return f"{network}; {describe_path(self.backbone, device, self.fused)}"
+
+
+def runs_frame_by_frame(model: nn.Module) -> TypeGuard[TSM]:
+    """Whether each frame has logits of its own, which depend on no later frame.
+
+    A model with hooks or a user's modules never counts: they may look ahead, or be bypassed.
+    """
+    if type(model) is not TSM:
+        return False
+    network = model._architecture
+    looks_ahead = network["heads"] or network["non_local"] or network["temporal_pool"]
+    return network["shift"] == "causal" and not looks_ahead and is_bare_throughout(model)

@@ -9,19 +9,19 @@ from torch import nn
 from tsm.config import Config, TrainConfig
 from tsm.data.batch import Batch, BatchTransform
 from tsm.data.dataset import VideoDataset
-from tsm.data.loader import training_loader
 from tsm.data.skipping import Skipped
 from tsm.data.workers import explaining_deaths
-from tsm.distributed import everyone, processes, rank, share_buffers
-from tsm.errors import TSMError
+from tsm.distributed import everyone, processes, share_buffers
+from tsm.errors import Stopped, TSMError
 from tsm.evaluation.metrics import Scores, describe_scores
 from tsm.evaluation.scoring import Scorer
 from tsm.inference.engine import Engine
 from tsm.progress import ProgressBar, say
+from tsm.training.batches import training_batches
 from tsm.training.record import Record
 from tsm.training.run_folder import CHECKPOINT_FILE
 from tsm.training.step import TrainingStep
-from tsm.training.stopping import Stopped, deferred_signals, explaining_batch_norm
+from tsm.training.stopping import deferred_signals, explaining_batch_norm
 from tsm.training.waiting import WaitMeter
 from tsm.video.video import PREPARED_SUFFIX
 
@@ -55,21 +55,16 @@ class Loop:
         self._steps = len(dataset) // (own_clips * processes())
         self._clips = self._steps * own_clips
         device, all_steps = transform.device, settings.epochs * self._steps
-        self._step = TrainingStep(model, settings, device, all_steps, len(dataset.classes))
+        self._step = TrainingStep(
+            model, settings, device, all_steps, len(dataset.classes), record.info.task
+        )
         say(f"{own_clips * processes()} clips a step; peak learning rate {settings.lr:g}")
         if (record.out / CHECKPOINT_FILE).exists():
             record.resume(self._step)
             say(f"Resuming after {record.epoch - 1} epoch(s) and {record.steps} step(s).")
         self._epochs = range(record.epoch, settings.epochs + 1)
-        self._loader = training_loader(
-            *(dataset, settings.batch_size, config.data.workers, device, skipped),
-            epochs=self._epochs,
-            seed=settings.seed,
-            balance=settings.balance,
-            accumulate=settings.accumulate,
-            rank=rank(),
-            processes=processes(),
-            steps_done=record.steps,
+        self._batches = training_batches(
+            dataset, settings, config.data.workers, device, skipped, record.epoch, record.steps
         )
         is_prepared = dataset.paths[0].suffix == PREPARED_SUFFIX
         self._wait = WaitMeter(device, FEED_FASTER if is_prepared else PREPARE)
@@ -88,12 +83,11 @@ class Loop:
 
     def _in_lockstep(self, check_stop: Callable[[], None]) -> Iterator[Step]:
         """If one process could read no batch of a step, all leave the step out."""
-        source = iter(self._loader)
         batches: list[Batch] = []
 
         def fetch() -> tuple[bool, bool]:
             check_stop()
-            batches[:] = filter(None, islice(source, self._settings.accumulate))
+            batches[:] = filter(None, islice(self._batches, self._settings.accumulate))
             return bool(batches), self._checkpoint_is_due()
 
         while True:

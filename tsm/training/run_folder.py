@@ -1,6 +1,5 @@
 """The folder that a training run writes."""
 
-import json
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -10,45 +9,23 @@ from typing import Any
 import yaml
 
 from tsm.checkpoints.model_file import MODEL_FILE
-from tsm.config import Config, load_config, read_recipe
-from tsm.data.catalog.listing import Splits
+from tsm.config import CONFIG_FILE, Config, load_config, read_recipe
+from tsm.data.catalog.split_file import SPLIT_FILE
 from tsm.distributed import first_only
 from tsm.errors import TSMError
-from tsm.files import OWN_FILES, locked, write_file
+from tsm.files import contents_of, locked, require_unused, write_file, write_json
 from tsm.training.curves import CURVES_FILES
 from tsm.training.origin import fixed_settings, require_same_origin
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
-CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
-SPLIT_FILE = "split.json"
 METRICS_VERSION = 1
-SPLIT_VERSION = 1
 
 
 def unused_folder(name: str) -> Path:
     """The first of runs/NAME, runs/NAME-2, ... that does not exist."""
     candidates = (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
     return next(folder for folder in candidates if not folder.exists())
-
-
-def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or _contents(folder)):
-        raise TSMError(f"{folder} exists and is not an empty folder; choose another with --out")
-
-
-@contextmanager
-def new_folder(folder: Path | None) -> Iterator[None]:
-    """Claims an unused folder, if one is given, for as long as it is written."""
-
-    def claim() -> None:
-        if folder:
-            ending.enter_context(locked(folder))
-            require_unused(folder)
-
-    with ExitStack() as ending:
-        first_only(claim)
-        yield
 
 
 @contextmanager
@@ -84,7 +61,7 @@ def _reopen(folder: Path, config: Config, ignored: Collection[str]) -> None:
     """A run that was killed before its first checkpoint starts afresh."""
     if (folder / CHECKPOINT_FILE).exists():
         return
-    if contents := _contents(folder):
+    if contents := contents_of(folder):
         recipe = folder / CONFIG_FILE
         if contents - set(_preliminaries(folder)) or not _is_resolved(recipe):
             raise TSMError(
@@ -100,10 +77,6 @@ def _abandon(folder: Path) -> None:
     if not any((folder / name).exists() for name in (CHECKPOINT_FILE, MODEL_FILE)):
         for file in _preliminaries(folder):
             file.unlink()
-
-
-def _contents(folder: Path) -> set[Path]:
-    return set(folder.iterdir()) - set(folder.glob(OWN_FILES))
 
 
 def _is_resolved(recipe: Path) -> bool:
@@ -124,27 +97,4 @@ def write_config(folder: Path, config: Config) -> None:
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    _write_json(folder / METRICS_FILE, {"version": METRICS_VERSION, **metrics})
-
-
-def write_split(folder: Path, splits: Splits) -> None:
-    names = {split: list(dict.fromkeys(e.name for e in rows)) for split, rows in splits.items()}
-    _write_json(folder / SPLIT_FILE, {"version": SPLIT_VERSION, "splits": names})
-
-
-def read_split(folder: Path) -> dict[str, set[str]]:
-    """The names of the videos in each split that the run made for itself."""
-    file = folder / SPLIT_FILE
-    if not file.exists():
-        return {}
-    try:
-        record = json.loads(file.read_bytes())
-        if record["version"] > SPLIT_VERSION:
-            raise TSMError(f"{file} has format version {record['version']}. Upgrade tsm.")
-        return {split: set(names) for split, names in record["splits"].items()}
-    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-        raise TSMError(f"{file} is damaged: {error!r}") from None
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    write_file(path, f"{json.dumps(content, indent=2)}\n".encode(), replace=True)
+    write_json(folder / METRICS_FILE, {"version": METRICS_VERSION, **metrics})

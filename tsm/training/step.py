@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torchvision.transforms import v2
 from torchvision.tv_tensors import Video
 
 from tsm.config import TrainConfig
 from tsm.device import choose_dtype
 from tsm.distributed import parallel
+from tsm.models.tasks import ONE_CLASS, Task
 from tsm.training.optimizer import make_optimizer, make_schedule
 
 
@@ -26,8 +26,9 @@ class TrainingStep:
         device: torch.device,
         steps: int,
         num_classes: int | None = None,
+        task: Task = ONE_CLASS,
     ) -> None:
-        self._model, self._config = model, config
+        self._model, self._config, self._task = model, config, task
         self._parallel: Any = parallel(model)
         self._dtype = choose_dtype(config.precision, device)
         kinds = (v2.MixUp, config.mixup), (v2.CutMix, config.cutmix)
@@ -50,7 +51,7 @@ class TrainingStep:
         with nullcontext() if may_sync else self._parallel.no_sync():
             with torch.autocast(clips.device.type, self._dtype, self._dtype != torch.float32):
                 logits = self._parallel(clips).float()
-            loss = cross_entropy(logits, labels, label_smoothing=self._config.label_smoothing)
+            loss = self._task.loss(logits, labels, self._config.label_smoothing)
             self.scaler.scale(loss / parts if parts > 1 else loss).backward()
         if part == parts:
             self._update()

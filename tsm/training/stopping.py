@@ -6,18 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
-
 from tsm.data.workers import STOP_SIGNALS
-from tsm.errors import TSMError
-
-
-class Stopped(Exception):
-    """Its argument is the signal's number."""
-
-    def as_exit(self) -> BaseException:
-        (number,) = self.args
-        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+from tsm.errors import Stopped, TSMError
 
 
 @contextmanager
@@ -41,16 +31,6 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
                     continue  # nohup
                 handlers.callback(signal.signal, number, signal.signal(number, note))
         yield check
-
-
-@contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
-            raise
-        raise TSMError(f"the device ran out of memory; {remedy}") from None
 
 
 @contextmanager

@@ -5,28 +5,28 @@ from collections.abc import Collection
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from torch import nn
 
-from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, Preprocessing, load_model
-from tsm.config import Config, ConfigSource, EvalConfig
-from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD, BatchTransform
+from tsm.checkpoints.model_file import MODEL_FILE, load_model
+from tsm.checkpoints.own_model import describe, recipe_description
+from tsm.config import CONFIG_FILE, Config, ConfigSource, EvalConfig
 from tsm.data.catalog.holdout import check_groups_apart, hold_out
 from tsm.data.catalog.listing import UNSPLIT, Catalog
 from tsm.data.catalog.sources import read_catalog
+from tsm.data.catalog.split_file import read_split, write_split
 from tsm.data.dataset import recipe_dataset, typical_duration
 from tsm.data.skipping import Skipped
-from tsm.device import choose_dtype, place
+from tsm.device import choose_dtype, explaining_memory, place
 from tsm.distributed import everyone, first_only, join, processes, rank
 from tsm.errors import ArgumentError, TSMError
 from tsm.evaluation.metrics import describe_scores
 from tsm.evaluation.report import REPORT_FILE, write_report
 from tsm.evaluation.scoring import Scorer
 from tsm.evaluation.tables import write_tables
-from tsm.inference.engine import Engine, infer
-from tsm.models.network import FLOW_MEAN, FLOW_STD, TSM
+from tsm.inference.engine import Engine
+from tsm.models.network import TSM
 from tsm.progress import say, some
 from tsm.training import run_folder
 from tsm.training.checkpoint import read_checkpoint
@@ -40,7 +40,6 @@ from tsm.training.origin import (
     unpack_videos,
 )
 from tsm.training.record import Record
-from tsm.training.stopping import explaining_memory
 
 LESS_MEMORY = "start a new run with half the --train.batch_size and twice the --train.accumulate"
 
@@ -66,7 +65,7 @@ def train(
     """
     if resume and out is None:
         raise ArgumentError("--resume needs --out, the folder of the run to continue")
-    resumed = Path(out, run_folder.CONFIG_FILE) if resume and out is not None else None
+    resumed = Path(out, CONFIG_FILE) if resume and out is not None else None
     config, data = resolve_config(config, model, resumed), Path(data)
     # A given module need only fit the checkpoint's weights.
     ignored = {} if model is None else settings_of(model)
@@ -101,16 +100,10 @@ def _fit(
     out: Path,
     device: torch.device,
 ) -> None:
-    steps = _preprocessing(model, config)
-    _check_output(model, steps, len(catalog.classes), device)
     dataset = recipe_dataset(catalog, "train", config, augment=True)
-    info = ModelInfo(
-        # A subclass may compute something else, so it cannot be rebuilt from the file either.
-        architecture=model.architecture if type(model) is TSM else None,
-        classes=catalog.classes,
-        preprocessing=steps,
-        clip_seconds=typical_duration(dataset),
-    )
+    info = describe(model, catalog.classes, **recipe_description(model, config))
+    steps = replace(info.preprocessing, average=config.eval.average or "logits")
+    info = replace(info, preprocessing=steps, clip_seconds=typical_duration(dataset))
 
     def scorer(split: str, protocol: EvalConfig) -> Scorer | None:
         if split not in catalog.splits:
@@ -120,7 +113,7 @@ def _fit(
 
     split = "test" if "test" in catalog.splits else "val"
     final, validation = scorer(split, config.eval), scorer("val", EvalConfig(clips=1))
-    transform = BatchTransform(device, mean=steps.mean, std=steps.std)
+    transform = steps.transform(device)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
 
@@ -173,7 +166,7 @@ def choose_splits(data: Path, config: Config, out: Path) -> Catalog:
         (examples,) = splits.values()
         splits = hold_out(examples, config.data.val_fraction, config.data.group, config.train.seed)
         if rank() == 0 and not (out / run_folder.CHECKPOINT_FILE).exists():
-            run_folder.write_split(out, splits)
+            write_split(out, splits)
     elif config.data.group:
         check_groups_apart(splits, config.data.group)
     return replace(catalog, splits=splits)
@@ -192,7 +185,7 @@ def _resumed_splits(
     except (AttributeError, KeyError, zlib.error) as error:
         raise TSMError(f"{path} is damaged: {error!r}") from None
     if kept is None:  # an older checkpoint has only hashes
-        if gone := sorted(set().union(*run_folder.read_split(out).values()) - {*listed.names()}):
+        if gone := sorted(set().union(*read_split(out).values()) - {*listed.names()}):
             raise TSMError(
                 f"cannot resume {out}: the data no longer has {some(gone)}. "
                 "Put them back, or empty files of their names, which are skipped."
@@ -219,36 +212,6 @@ def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
     if "train" not in splits:
         raise TSMError("every training video is missing; --data.root says where the videos lie")
     return replace(catalog, splits=splits), skipped
-
-
-def _preprocessing(model: nn.Module, config: Config) -> Preprocessing:
-    mean, std = list(IMAGENET_MEAN), list(IMAGENET_STD)
-    if isinstance(model, TSM):
-        mean, std = list(model.mean), list(model.std)
-    elif (channels := config.model.in_channels) != 3:
-        mean, std = [FLOW_MEAN] * channels, [FLOW_STD] * channels
-    return Preprocessing(
-        num_segments=config.model.num_segments,
-        size=config.data.size,
-        crop_scale=fmean(config.data.crop_scale),
-        mean=mean,
-        std=std,
-        sampling=config.data.sampling,
-        average=config.eval.average or "logits",
-    )
-
-
-def _check_output(
-    model: nn.Module, steps: Preprocessing, num_classes: int, device: torch.device
-) -> None:
-    clips = torch.zeros(
-        1, steps.num_segments, len(steps.mean), steps.size, steps.size, device=device
-    )
-    if (shape := list(infer(model, clips).shape)) != [1, num_classes]:
-        raise ArgumentError(
-            f"model turns clips {list(clips.shape)} into {shape}, "
-            f"but the data's classes need [1, {num_classes}]"
-        )
 
 
 def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.device) -> None:

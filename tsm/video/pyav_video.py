@@ -32,6 +32,10 @@ class PyAVVideo(Video):
     def __len__(self) -> int:
         return len(self._index.frame_packets)
 
+    def runs(self, indices: list[int]) -> list[list[int]]:
+        can_seek = self._index.clock is not None
+        return [*map(list, _runs(self._index, indices))] if can_seek else [indices]
+
     def _pictures(self, indices: list[int], short_side: int) -> Pictures:
         index, reformatter = self._index, VideoReformatter()
         size = shrunk_size(index.width, index.height, short_side)

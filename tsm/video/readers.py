@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from tsm.config import Decoder
-from tsm.errors import ArgumentError, VideoError
+from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
 from tsm.video.video import PREPARED_SUFFIX, Video
 
 
@@ -12,9 +14,23 @@ def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Vi
     """Open a local video file with `decoder`, a folder of numbered frames, or a prepared file."""
     if decoder not in ("pyav", "decord"):
         raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
+    return open_reader(local_path(path), decoder)
+
+
+def open_timed(path: str | os.PathLike[str]) -> tuple[Video, np.ndarray, float]:
+    """A video, the time of each frame and its duration."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"video must be a file's path here, not {type(path).__name__}")
+    video = open_video(path)
+    if video.times is None or video.duration is None:
+        raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
+    return video, video.times, video.duration
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in str(path) and not os.path.lexists(path):
         raise VideoError(f"{path}: only `tsm stream` reads a URL; download or record the video")
-    return open_reader(Path(path), decoder)
+    return Path(path)
 
 
 def open_reader(path: Path, decoder: Decoder, index_folder: Path | None = None) -> Video:

@@ -84,6 +84,10 @@ class Video(ABC):
                     raise picture
                 yield index, None if isinstance(picture, VideoError) else picture
 
+    def runs(self, indices: list[int]) -> list[list[int]]:
+        """The ascending `indices`, parted wherever reading them apart repeats no work."""
+        return [[index] for index in indices]
+
     def frames_between(self, start: float, end: float) -> range:
         """The frames that appear from `start` until `end` seconds, or else the one then shown."""
         if (start, end) == (0, math.inf):

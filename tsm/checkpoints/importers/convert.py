@@ -11,8 +11,9 @@ from torch import Tensor
 from tsm.checkpoints.importers import mmaction2, paddlevideo, paper
 from tsm.checkpoints.importers.findings import Findings, rename
 from tsm.checkpoints.importers.pickles import read_checkpoint
-from tsm.checkpoints.model_file import ModelInfo, Preprocessing
+from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import MAX_SEGMENTS, Sampling, require, require_within
+from tsm.data.preprocessing import Preprocessing
 from tsm.data.sampling import DENSE_SPAN
 from tsm.errors import TSMError
 from tsm.models.network import TSM

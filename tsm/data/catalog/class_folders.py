@@ -65,7 +65,7 @@ def visible_entries(folder: Path | Entry) -> list[Entry]:
     return sorted(visible, key=lambda entry: entry.name)
 
 
-def holds_frames(folder: Entry) -> bool:
+def holds_frames(folder: Path | Entry) -> bool:
     """Images beside a video file are its thumbnails, or a phone's photos."""
     names = [name.lower() for name in list_folder(Path(folder)) if name[0] != "."]
     return not any(name.endswith(VIDEO_ENDINGS) for name in names) and any(
@@ -121,3 +121,8 @@ def _warn_of_strays(folder: Path, entries: list[Entry]) -> None:
         log.warning(
             "Ignoring %d video(s), such as %s: %s.", len(strays), folder / strays[0], LAYOUT
         )
+
+
+def videos_under(folder: Path) -> Iterator[str]:
+    """At any depth, by their paths from `folder`."""
+    return _videos(visible_entries(folder), "", [])

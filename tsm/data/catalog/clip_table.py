@@ -59,12 +59,16 @@ def find_clip_table(file: Path, is_test: bool) -> Table | None:
     return table
 
 
-def read_clips(table: Table, split: str, locator: Locator) -> Iterator[tuple[int, str, Example]]:
+def read_clips(
+    table: Table, split: str, locator: Locator, labels: bool = True
+) -> Iterator[tuple[int, str, Example]]:
     """Each row's line, its split, which is `split` unless a column says, and its example."""
     path_at, label_at = table.column(PATH, "path"), table.column(LABEL, "label")
     split_at, (start_at, end_at) = table.column(SPLIT, "split"), _time_columns(table)
     if start_at is None:
         _warn_of_times(table, table.others(path_at, label_at, split_at))
+    if not labels:
+        label_at = split_at = None
     if split == UNSPLIT and (label_at is None or not any(c[label_at] for _, c in table.rows())):
         split = "test"
     assert path_at is not None

@@ -38,6 +38,7 @@ SPLIT_FILE = re.compile(
     r"(?:[_-]?(?:list|split|videofolder|videos|rawframes).*)?\.(?:csv|tsv|txt|list)",
     re.IGNORECASE,
 )
+TABLE_SUFFIXES = (".csv", ".json", ".list", ".tsv", ".txt")
 FOLD = re.compile(r"(?:split_?|list0)(\d+)")
 # As in walk;talk, walk,talk, ['walk', 'talk'] and 1 3.
 LIST_OF_LABELS = re.compile(r".*([;|]|[^\d ],\S).*|\[.*,.*\]|\d+([ ,]+\d+)+")
@@ -122,7 +123,7 @@ def _annotation_files(folder: Path, fold: int) -> dict[Path, str]:
 
 
 def _may_annotate(name: str) -> bool:
-    return name[0] != "." and name.lower().endswith((".csv", ".json", ".list", ".tsv", ".txt"))
+    return name[0] != "." and name.lower().endswith(TABLE_SUFFIXES)
 
 
 def _answers_one_of(file: Path, files: list[Path]) -> bool:

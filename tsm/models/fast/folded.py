@@ -1,17 +1,24 @@
-"""The inference path of a ResNet on CUDA.
+"""The inference path on CUDA, on a copy of the weights with BatchNorm folded into them.
 
-BatchNorm is folded into the weights. Each convolution adds the bias and the skip and applies the
-ReLU as it writes its result.
+A ResNet's convolutions add the bias and the skip and apply the ReLU as they write their results.
 """
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
+from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from tsm.models.fast.resnet import Block, Layer, Parts
+from tsm.models.fast.resnet import Block, Layer, Parts, read_resnet
+from tsm.models.shift import ShiftedConv2d
+from tsm.models.stock import is_stock
+from tsm.models.twin import evaluating
+from tsm.ops import Im2ColConv2d
 from tsm.ops._capture import side_stream
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops.resnet import _stem
@@ -24,6 +31,17 @@ _LARGE_BYTES = 2**24
 _RUN_BYTES = 256
 # Wider 1x1 convolutions are bound by arithmetic, at which cuDNN is better.
 _NARROW_CHANNELS = 256
+_CONVS = nn.Conv2d, ShiftedConv2d, Im2ColConv2d, Conv2dSame
+_NORMS = nn.BatchNorm2d, BatchNormAct2d
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def fold(backbone: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """What `backbone` computes in evaluation mode. Call it under autocast."""
+    if parts := read_resnet(backbone):
+        return FoldedResNet(parts, backbone.forward_head, dtype)
+    return FoldedModule(backbone, dtype)
 
 
 @dataclass
@@ -165,7 +183,9 @@ class NarrowBlock:
         return self.last(out, side=packed_nhwc(block.pool(x)) if block.pool else x)
 
 
-def _fold(block: Block, dtype: torch.dtype) -> FoldedBlock | NarrowBlock:
+def _fold_block(block: Block | nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    if not isinstance(block, Block):
+        return FoldedModule(block, dtype)
     folded = FoldedBlock(block, dtype)
     return NarrowBlock(folded) if NarrowBlock.suits(folded) else folded
 
@@ -186,28 +206,44 @@ class FoldedStem:
         return _stem.max_pool(_stem.from_cells(x, pixels))
 
 
+class FoldedModule:
+    """Any other part of a network. One with somebody's own code in it is called as it is."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        if not is_stock(module):
+            self.module = evaluating(module)
+            return
+        self.module = module = copy.deepcopy(module).eval()
+        # timm registers a block's layers in the order in which they run.
+        layers: Any = [item for item in module.named_modules() if not item[0].endswith(".shift")]
+        for (_, conv), (name, norm) in pairwise(layers):
+            if type(conv) in _CONVS and type(norm) in _NORMS and norm.track_running_stats:
+                statistics = norm.running_mean, norm.running_var, norm.eps
+                conv.weight, conv.bias = fuse_conv_bn_weights(
+                    conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+                )
+                module.set_submodule(name, getattr(norm, "act", nn.Identity().eval()))
+        for _, layer in layers:
+            if isinstance(layer, nn.Conv2d):
+                layer.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return evaluating(self.module)(x.contiguous(memory_format=torch.channels_last))
+
+
 class FoldedResNet:
-    """Frames to the last stage's output, on a copy of the weights.
-
-    Parts that cannot be folded are called as they are: see to evaluation mode and autocast.
-    """
-
-    def __init__(self, parts: Parts, dtype: torch.dtype) -> None:
-        self.dtype, stem = dtype, parts.stem
-        self.steps: list[Any] = [
-            _fold(block, dtype) if isinstance(block, Block) else block for block in parts.blocks
+    def __init__(self, parts: Parts, pool: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+        self.pool, self.dtype, stem = pool, dtype, parts.stem
+        self.steps: list[Callable[[Tensor], Tensor]] = [
+            FoldedStem(Layer(stem.conv, stem.norm), dtype)
+            if stem and stem.is_standard
+            else FoldedModule(nn.Sequential(*parts.stem_modules), dtype),
+            *(_fold_block(block, dtype) for block in parts.blocks),
         ]
-        if stem and stem.is_standard:
-            self.steps.insert(0, FoldedStem(Layer(stem.conv, stem.norm), dtype))
-        else:
-            self.steps.insert(0, nn.Sequential(*parts.stem_modules))
 
     def __call__(self, x: Tensor) -> Tensor:
         for step in self.steps:
-            if isinstance(step, nn.Module):
-                # A copy, because the module may have kept its result.
-                x = step(x.contiguous(memory_format=torch.channels_last))
+            x = step(x)
+            if isinstance(step, FoldedModule):  # a copy, as the module may have kept its result
                 x = packed_nhwc(x.to(self.dtype, copy=True))
-            else:
-                x = step(x)
-        return x
+        return self.pool(x)

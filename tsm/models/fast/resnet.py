@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from tsm.models.causal import CachedShift
 from tsm.models.shift import ShiftedConv2d
+from tsm.models.stock import has_global_hooks, is_bare, is_library_code
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
 from tsm.ops.resnet._batch_norm import CHANNEL_UNIT
 
-LIBRARIES = ("timm", "torch", "tsm")
 _DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}
+_SHIFTS = TemporalShift, CachedShift
 
 
 class Layer(NamedTuple):
@@ -27,7 +28,7 @@ class Layer(NamedTuple):
 
 
 class Block(NamedTuple):
-    shift: TemporalShift | None
+    shift: TemporalShift | CachedShift | None
     layers: list[Layer]
     downsample: Layer | None
     pool: nn.Module | None
@@ -39,9 +40,9 @@ class Block(NamedTuple):
 
     def groups(self, x: Tensor) -> Groups | None:
         """The shift of a tensor with x's frames and channels, if it moves whole packs."""
-        if self.shift is None or len(x) % self.shift.num_segments:
-            return None
         shift = self.shift
+        if not isinstance(shift, TemporalShift) or len(x) % shift.num_segments:
+            return None
         return _groups(x.shape[1], shift.num_segments, shift.shift_ratio, shift.direction)
 
 
@@ -78,7 +79,7 @@ class Parts(NamedTuple):
 def read_resnet(backbone: Any) -> Parts | None:
     if not _is(backbone, ResNet) or backbone.grad_checkpointing or has_global_hooks():
         return None
-    if "forward_features" in vars(backbone) or not _is_library_code(ResNet.forward_features):
+    if "forward_features" in vars(backbone) or not is_library_code(ResNet.forward_features):
         return None
     children = backbone._modules
     stem = [children.get(name) for name in ("conv1", "bn1", "act1", "maxpool")]
@@ -97,38 +98,8 @@ def read_resnet(backbone: Any) -> Parts | None:
     )
 
 
-def has_global_hooks() -> bool:
-    return torch_module._has_any_global_hook()
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether calling it runs a `forward` of torch's, timm's or ours, and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or "forward" in module.__dict__
-        or "_conv_forward" in module.__dict__
-        or not _is_library_code(type(module).forward)
-    )
-
-
-def is_bare_throughout(model: nn.Module) -> bool:
-    """A CUDA graph's replay runs no Python, so it would bypass anything that is attached."""
-    return not has_global_hooks() and all(map(is_bare, model.modules()))
-
-
-@functools.lru_cache(maxsize=256)
-def _is_library_code(function: Any) -> bool:
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    is_decorated = hasattr(function, "__wrapped__")  # as by torch.no_grad, whose home is torch
-    return home.partition(".")[0] in LIBRARIES and not is_decorated
-
-
-def _is(module: Any, kind: type) -> bool:
-    return bool(type(module) is kind) and is_bare(module)
+def _is(module: Any, *kinds: type) -> bool:
+    return type(module) in kinds and is_bare(module)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -164,7 +135,7 @@ def _read_block(block: Any) -> Block | None:
     layers, shift = [], None
     for number in range(1, depth + 1):
         conv, norm, kind = children.get(f"conv{number}"), children.get(f"bn{number}"), nn.Conv2d
-        if number == 1 and type(conv) is ShiftedConv2d and _is(conv.shift, TemporalShift):
+        if number == 1 and type(conv) is ShiftedConv2d and _is(conv.shift, *_SHIFTS):
             shift, kind = conv.shift, ShiftedConv2d
         if not (
             _is_conv(conv, kind) and _is_norm(norm) and _is(children.get(f"act{number}"), nn.ReLU)
