@@ -10,8 +10,11 @@ from tsm.errors import TSMError
 
 if TYPE_CHECKING:
     from tsm import data, ops
+    from tsm.checkpoints.importers.importing import import_checkpoint
     from tsm.checkpoints.own_model import save
     from tsm.checkpoints.transfer import transfer
+    from tsm.data.inspection import inspect
+    from tsm.data.preparation import prepare
     from tsm.evaluation.evaluate import evaluate
     from tsm.inference import load
     from tsm.inference.export import export
@@ -32,9 +35,12 @@ __all__ = [
     "data",
     "evaluate",
     "export",
+    "import_checkpoint",
+    "inspect",
     "load",
     "ops",
     "parameter_groups",
+    "prepare",
     "save",
     "train",
     "transfer",
@@ -50,8 +56,11 @@ _HOMES = {
     "add_shift": "tsm.models.shift",
     "evaluate": "tsm.evaluation.evaluate",
     "export": "tsm.inference.export",
+    "import_checkpoint": "tsm.checkpoints.importers.importing",
+    "inspect": "tsm.data.inspection",
     "load": "tsm.inference",
     "parameter_groups": "tsm.training",
+    "prepare": "tsm.data.preparation",
     "save": "tsm.checkpoints.own_model",
     "train": "tsm.training",
     "transfer": "tsm.checkpoints.transfer",

@@ -35,6 +35,8 @@ MAX_NUMBER = 1_000_000  # of a setting that has no limit of its own
 MAX_RECIPE_BYTES = 100_000
 MAX_NESTING = MAX_ALIASES = 10
 
+SHORT_SIDE, QUALITY = 256, 90  # of prepared frames
+
 # The backbone of a run that trained a user's own module: this, then the name of its class.
 OWN_MODULE = "module "
 FOR_ANY_MODULE = "backbone", "freeze", "num_segments", "in_channels"
@@ -62,7 +64,7 @@ def require_choice(name: str, value: object, kind: Any) -> None:
     """If the type `kind` has a `Literal` in it, `value` must be one that it lists."""
     kinds = [kind, *get_args(kind)]
     choices = [choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
-    if isinstance(value, list | tuple) and tuple in map(get_origin, kinds):
+    if isinstance(value, list | tuple) and any(get_origin(each) is tuple for each in kinds):
         for item in value if get_origin(kind) is tuple else ():
             require_choice(name, item, get_args(kind)[0])
     elif get_origin(kind) is tuple:  # or its letters would count as items

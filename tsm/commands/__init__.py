@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.config import DataConfig, Precision
+from tsm.config import Precision
 from tsm.errors import masked
 
 if TYPE_CHECKING:
@@ -41,10 +41,6 @@ def add_data_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--data.root", type=str, metavar="DIR", help="Where listed videos lie.")
     parser.add_argument("--data.fold", type=int, metavar="N", help="Of UCF101 and HMDB51: 1 to 3.")
     parser.add_argument("--data.workers", type=int, metavar="N", help="Processes that decode.")
-
-
-def data_config(arguments: Namespace) -> DataConfig:
-    return DataConfig(**arguments.as_dict().get("data", {}))
 
 
 def report(error: Exception) -> None:

@@ -9,9 +9,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_data_arguments
 from tsm.config import load_config
-from tsm.files import new_file
 
-SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf")
 SHOWN = 10
 
 
@@ -23,26 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from tsm.data.inspection import inspect
+
     config = load_config(arguments.get("config"), {"data": arguments.as_dict().get("data", {})})
-    if (sheet := arguments.get("sheet")) is not None:
-        new_file(sheet, *SHEET_SUFFIXES, parents=True)
-
-    from tsm.data.catalog.sources import read_catalog
-    from tsm.data.inspection import Inspection
-    from tsm.progress import ProgressBar
-
-    catalog = read_catalog(arguments.DATA, config.data)
-    inspection = Inspection(catalog, config.data)
-    with ProgressBar("inspecting", len(inspection.present)) as bar:
-        for _ in inspection.run():
-            bar.advance(1)
-    report = inspection.report()
+    report = inspect(arguments.DATA, config=config, sheet=(sheet := arguments.get("sheet")))
     print(json.dumps(report) if arguments.get("json") else "\n".join(_describe(report)))
-    if sheet:
-        from tsm.data.contact_sheet import save_contact_sheet
-
-        save_contact_sheet(Path(sheet), catalog, config)
-    return 0
+    return int(sheet is not None and not Path(sheet).exists())
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:

@@ -2,16 +2,48 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from os import PathLike
 from statistics import median
 from typing import Any, NamedTuple
 
-from tsm.config import DataConfig
+from tsm.config import ConfigSource, DataConfig, load_config
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Example
 from tsm.data.catalog.overruns import overruns
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.workers import map_unordered
-from tsm.errors import VideoError
+from tsm.errors import TSMError, VideoError
+from tsm.files import new_file
+from tsm.progress import ProgressBar, say
 from tsm.video.readers import open_video
 from tsm.video.video import Video
+
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf")
+
+
+def inspect(
+    data: str | PathLike[str],
+    *,
+    config: ConfigSource = None,
+    sheet: str | PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """The report that `tsm inspect --json` prints.
+
+    Args:
+        config: A recipe's name, a YAML file or a nested dict.
+        sheet: A new image, for some clips as the model sees them.
+    """
+    config = load_config(config)
+    sheet = None if sheet is None else new_file(sheet, *SHEET_SUFFIXES, parents=True)
+    catalog = read_catalog(data, config.data)
+    report = Inspection(catalog, config.data).report()
+    if sheet:
+        from tsm.data.contact_sheet import save_contact_sheet  # matplotlib is slow to import
+
+        try:
+            save_contact_sheet(sheet, catalog, config)
+        except TSMError as error:  # the report is likely to say why
+            say(f"error: {error}")
+    return report
 
 
 class Probe(NamedTuple):
@@ -39,12 +71,10 @@ class Inspection:
                     self._clips[example.name].append((split, example))
         self.present = list(self._clips)
         self._probes: dict[str, Probe] = {}
-
-    def run(self) -> Iterator[None]:
-        """Yields once for each video that is present."""
-        for name, probe in map_unordered(self._probe, self.present, self._config.workers, chunk=4):
-            self._probes[name] = probe
-            yield
+        with ProgressBar("inspecting", len(self.present)) as bar:
+            for name, probe in map_unordered(self._probe, self.present, config.workers, chunk=4):
+                self._probes[name] = probe
+                bar.advance(1)
 
     def report(self) -> dict[str, Any]:
         catalog = self._catalog

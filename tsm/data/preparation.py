@@ -1,6 +1,7 @@
 """Decodes a dataset once, into files that are cheap to sample."""
 
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,18 +9,67 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+from rich.filesize import decimal
 
+from tsm.config import QUALITY, SHORT_SIDE, ConfigSource, load_config
 from tsm.data.catalog.listing import Catalog, prepared_name
 from tsm.data.catalog.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
+from tsm.data.catalog.sources import read_catalog
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
-from tsm.files import PARTIAL_FILES, remove_leftovers
+from tsm.files import PARTIAL_FILES, locked, remove_leftovers
+from tsm.progress import ProgressBar, say
 from tsm.video.prepared_video import Encoding, PreparedVideo, write_prepared
 from tsm.video.readers import open_video
 from tsm.video.video import PREPARED_SUFFIX, Video, image_names
 
 PROBED_VIDEOS = 16
 PROBED_FRAMES = 3
+
+
+def prepare(
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    short_side: int = SHORT_SIDE,
+    quality: int = QUALITY,
+    fps: float | None = None,
+    config: ConfigSource = None,
+) -> list[VideoError]:
+    """Writes what `out` lacks of `data`. Returns an error for each video that could not be read.
+
+    Args:
+        out: A new or empty folder, or one prepared before.
+        short_side: Frames are shrunk to this many pixels.
+        quality: JPEG's, up to 100.
+        fps: Store only this many frames a second.
+        config: A recipe's name, a YAML file or a nested dict, for its `data` settings.
+    """
+    data, out, settings = Path(data), Path(out), load_config(config).data
+    encoding = Encoding(short_side=short_side, quality=quality, fps=fps)
+    if out.resolve().is_relative_to(data.resolve()):
+        raise TSMError(f"{out} would become part of {data}; choose an OUT outside it")
+    catalog, failures = read_catalog(data, settings), []
+    with locked(out):
+        job = Preparation(catalog, out, encoding, settings.workers)
+        if not job.up_to_date and not any(job.pending.values()):
+            raise TSMError(
+                f"none of the videos of {data} is there; --data.root says where they lie"
+            )
+        needed = job.estimate_bytes()
+        free = shutil.disk_usage(out).free
+        space = f"about {decimal(needed)}, and {decimal(free)} are free"
+        if needed > free + job.outdated_bytes():
+            raise TSMError(f"{out} needs {space}; lower --fps, --short_side or --quality")
+        say(f"{job.up_to_date} videos are up to date. The other {len(job.pending)} need {space}.")
+        with ProgressBar("preparing", len(job.pending)) as bar:
+            for error in job.run():
+                if error:
+                    say(f"error: {error}")
+                    failures.append(error)
+                bar.advance(1)
+    say(f"Prepared {len(job.pending) - len(failures)} videos; {len(failures)} could not be read.")
+    return failures
 
 
 class Preparation:
