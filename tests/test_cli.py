@@ -114,7 +114,7 @@ def test_a_name_that_the_output_cannot_encode_is_escaped(tsm, tmp_path, monkeypa
         ("evaluate run data --split test", "split must be one of train, val"),
         ("evaluate run absent", "absent is not a folder"),
         ("evaluate data run", "no model file"),
-        ("predict data/blue/s0.mp4 run", "not a safetensors file"),
+        ("predict data/blue/s0.mp4 run", "is a video, not a model"),
         ("demo --out run", "not an empty folder"),
     ],
 )

@@ -10,7 +10,7 @@ from tests.toys import ColourModel, toy_config, write_colours
 from tests.training.runs import FrozenColourModel, train
 from tsm.config import TrainConfig, load_config, recipes
 from tsm.data import VideoDataset
-from tsm.data.loader import _order
+from tsm.training.batches import _order
 from tsm.training.loop import fitted_settings
 from tsm.training.network import build_network, resolve_config, start_training
 from tsm.training.step import TrainingStep

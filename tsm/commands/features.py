@@ -5,6 +5,7 @@ from typing import Literal
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_model_arguments, load_recognizer
+from tsm.files import new_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    new_file(arguments.out, ".npz")  # before the model is loaded
     videos, per = arguments.VIDEO, arguments.get("per", "clip")
     arrays = load_recognizer(arguments).save_features(videos, arguments.out, per=per)
     print("Wrote {}: {} x {} features".format(arguments.out, *arrays["features"].shape))

@@ -3,6 +3,7 @@
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_model_arguments, load_recognizer
+from tsm.files import new_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,8 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.inference.timeline_files import as_json, clock
+    from tsm.inference.timeline_files import SUFFIXES, as_json, clock
 
+    for name in arguments.get("out") or ():  # before the model is loaded
+        new_file(name, *SUFFIXES)
     timeline = load_recognizer(arguments).timeline(
         arguments.VIDEO, threshold=arguments.get("threshold", 0.0), out=arguments.get("out") or ()
     )

@@ -22,10 +22,14 @@ INCHES_A_FRAME = 1.5
 INCHES_A_TITLE = 0.3
 
 
+class NothingToShow(TSMError):
+    """No clip has both pictures and a label."""
+
+
 def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
     """A row for each of some clips of the first split; training clips are augmented."""
     if not (split := next(iter(catalog.labelled_splits()), None)):
-        raise TSMError("a contact sheet needs a split with labels")
+        raise NothingToShow("a contact sheet needs a split with labels")
     segments = config.model.num_segments
     dataset = recipe_dataset(catalog, split, config, augment=split in ("train", UNSPLIT))
     transform, rows = BatchTransform("cpu", mean=[0] * 3, std=[1] * 3), []
@@ -40,7 +44,9 @@ def save_contact_sheet(path: Path, catalog: Catalog, config: Config) -> None:
         if len(rows) == CLIPS:
             break
     if not rows:
-        raise TSMError(f"no video of the {split} split can be read, so there is no contact sheet")
+        raise NothingToShow(
+            f"no video of the {split} split can be read, so there is no contact sheet"
+        )
 
     inches = segments * INCHES_A_FRAME, len(rows) * (INCHES_A_FRAME + INCHES_A_TITLE)
     figure = Figure(inches, dpi=150, layout="constrained")

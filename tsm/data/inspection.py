@@ -11,7 +11,7 @@ from tsm.data.catalog.listing import UNSPLIT, Catalog, Example
 from tsm.data.catalog.overruns import overruns
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.workers import map_unordered
-from tsm.errors import TSMError, VideoError
+from tsm.errors import VideoError
 from tsm.files import new_file
 from tsm.progress import ProgressBar, say
 from tsm.video.readers import open_video
@@ -37,11 +37,11 @@ def inspect(
     catalog = read_catalog(data, config.data)
     report = Inspection(catalog, config.data).report()
     if sheet:
-        from tsm.data.contact_sheet import save_contact_sheet  # matplotlib is slow to import
+        from tsm.data.contact_sheet import NothingToShow, save_contact_sheet  # slow to import
 
         try:
             save_contact_sheet(sheet, catalog, config)
-        except TSMError as error:  # the report is likely to say why
+        except NothingToShow as error:  # the report says why
             say(f"error: {error}")
     return report
 
