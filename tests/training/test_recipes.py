@@ -132,6 +132,8 @@ def test_balancing_draws_a_rare_class_as_often_as_a_common_one(tmp_path):
         (tmp_path / name).touch()
     dataset = VideoDataset(tmp_path)
     drawn = Counter(
-        dataset.labels[i] for epoch in range(10) for i in _order(dataset, 0, epoch, True)
+        dataset.labels[i]
+        for epoch in range(10)
+        for i in _order(dataset, TrainConfig(balance=True), epoch)
     )
     assert 450 < drawn[0] < 550 and drawn.total() == 1000
