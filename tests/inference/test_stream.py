@@ -111,7 +111,7 @@ def test_folding_changes_neither_the_result_nor_the_model(backbone, backend, tmp
             torch.testing.assert_close(logits[0], truth, atol=1e-3, rtol=0)
     saved = tsm.load(path, backend.device).model.state_dict()
     torch.testing.assert_close(model.state_dict(), saved, atol=0, rtol=0)
-    backend.assert_ran(*["stem_cells"] * (backbone == "resnet26"))
+    backend.assert_ran("exchange_channels", *["stem_cells"] * (backbone == "resnet26"))
 
 
 def test_any_other_model_slides_a_window(bidirectional, device):

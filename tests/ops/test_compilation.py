@@ -4,7 +4,7 @@ import gc
 import re
 from importlib import import_module, resources
 from pathlib import Path
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 import pytest
 
@@ -12,8 +12,8 @@ import tsm.ops
 from tests.ops.builds import built
 from tsm.ops._runtime import INDEX_TYPES, OPTIONS, Kernel
 
-for module in iter_modules(tsm.ops.__path__):
-    import_module(f"tsm.ops.{module.name}")
+for module in walk_packages(tsm.ops.__path__, "tsm.ops."):
+    import_module(module.name)
 KERNELS = sorted((k for k in gc.get_objects() if type(k) is Kernel), key=lambda k: k.name)
 FILES = {kernel.file: [k for k in KERNELS if k.file == kernel.file] for kernel in KERNELS}
 every_file = pytest.mark.parametrize("kernels", FILES.values(), ids=FILES)

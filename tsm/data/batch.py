@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import cast
 
 import numpy as np
@@ -39,7 +40,8 @@ class Clip:
         # The kernel trusts this.
         frames, (top, left, height, width, _) = self.frames, self.view
         is_rgb = frames.dtype == torch.uint8 and frames.shape[3:] == (3,) and len(frames) > 0
-        require(is_rgb, "frames", f"{frames.dtype} {list(frames.shape)}", "uint8 [T, H, W, 3]")
+        if not is_rgb:
+            require(False, "frames", f"{frames.dtype} {list(frames.shape)}", "uint8 [T, H, W, 3]")
         fits = 0 <= top < top + height <= frames.shape[1]
         fits &= 0 <= left < left + width <= frames.shape[2]
         require(fits, "view", self.view, "within the frames")
@@ -82,21 +84,20 @@ def collate(samples: Sequence[Clip | TSMError]) -> Batch | TSMError:
         return error
 
 
-def pack(clips: Sequence[Clip]) -> Batch:
+def pack(clips: Sequence[Clip], pinned: bool = False) -> Batch:
+    """NumPy copies, as torch would wake its threads for each clip."""
     if len({(len(clip.frames), clip.size) for clip in clips}) != 1:
         raise ArgumentError("the clips of a batch must agree in num_segments and size")
-    lengths = [len(clips) * BOX.itemsize, *(clip.frames.numel() for clip in clips)]
-    buffer = (_own_bytes if get_worker_info() is None else shared_bytes)(sum(lengths))
-    head, *places = buffer.split(lengths)
-    for clip, place in zip(clips, places, strict=True):
-        place.view(clip.frames.shape).copy_(clip.frames)
-    boxes = np.array(list(map(_box, clips, np.cumsum(lengths))), BOX)
-    head.copy_(torch.from_numpy(boxes.view(np.uint8)))
+    ends = [*accumulate((c.frames.numel() for c in clips), initial=len(clips) * BOX.itemsize)]
+    if get_worker_info() is None:
+        buffer = torch.empty(ends[-1], dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    else:
+        buffer = shared_bytes(ends[-1])
+    boxes, content = np.array(list(map(_box, clips, ends)), BOX), buffer.numpy()
+    content[: ends[0]] = boxes.view(np.uint8)
+    for clip, (start, end) in zip(clips, pairwise(ends), strict=True):
+        content[start:end].reshape(clip.frames.shape)[...] = clip.frames.numpy()
     return Batch(buffer, boxes, len(clips[0].frames), clips[0].size)
-
-
-def _own_bytes(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device="cpu")
 
 
 def _box(clip: Clip, start: int) -> tuple[float, ...]:
@@ -136,14 +137,21 @@ class BatchTransform:
         if isinstance(batch, TSMError):
             raise batch
         buffer = _upload(batch.buffer, self._statistics.device)
-        clips = transform_clips(
-            buffer, batch.boxes, batch.num_segments, batch.size, self._statistics
-        )
-        if self._fields:
-            clips = stack_fields(clips, self._fields)
+        clips = self._clips(buffer, batch)
         # A box ends with its label. The copy lets the buffer go while the labels are kept.
         words = buffer[: batch.boxes.nbytes].view(torch.int64).view(len(batch), -1)
         return clips, words[:, -1].clone(memory_format=torch.contiguous_format)
+
+    def _at_once(self, clips: Sequence[Clip]) -> Tensor:
+        """The shortest way for a few clips, when the GPU has nothing else to do."""
+        batch = pack(clips, pinned := self.device.type == "cuda")
+        return self._clips(batch.buffer.to(self._statistics.device, non_blocking=pinned), batch)
+
+    def _clips(self, buffer: Tensor, batch: Batch) -> Tensor:
+        clips = transform_clips(
+            buffer, batch.boxes, batch.num_segments, batch.size, self._statistics
+        )
+        return stack_fields(clips, self._fields) if self._fields else clips
 
 
 def _upload(buffer: Tensor, device: torch.device) -> Tensor:

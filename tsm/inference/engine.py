@@ -131,7 +131,7 @@ class Engine:
 
     @cached_property
     def _causal_backbone(self) -> Layers:
-        backbone = with_cached_shifts(self._model.backbone)
+        backbone = with_cached_shifts(self._model.backbone, fused=self._folds)
         return fold(backbone, self.dtype) if self._folds else backbone
 
 

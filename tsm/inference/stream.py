@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import require
-from tsm.data.batch import pack
 from tsm.data.plans import cut_views
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.ranking import NO_ACTION, Ranking, check_threshold, check_top_k, ranking
@@ -96,6 +95,6 @@ class Stream:
         steps, engine = self._info.preprocessing, self._engine
         (clip,) = cut_views(frame[None], steps)
         # A GPU takes a large frame in sooner than the host can shrink it.
-        clips, _ = self._transform(pack([clip if engine.device.type == "cuda" else clip.compact()]))
+        clips = self._transform._at_once([clip if engine.device.type == "cuda" else clip.compact()])
         logits, self._memory = engine.step(clips[0], self._memory, steps.num_segments)
         return check_finite(logits[0].cpu())
