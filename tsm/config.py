@@ -41,8 +41,12 @@ SHORT_SIDE, QUALITY = 256, 90  # of prepared frames
 OWN_MODULE = "module "
 FOR_ANY_MODULE = "backbone", "freeze", "num_segments", "in_channels"
 
+NO_ACTION = "no action"
+COLUMN_ROLES = "path", "label", "start", "end", "split", "group"
+
 Average = Literal["logits", "probabilities"]
 Decoder = Literal["pyav", "decord"]
+Fit = Literal["crop", "pad", "stretch"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Sampling = Literal["uniform", "dense"]
 
@@ -64,6 +68,8 @@ def require_choice(name: str, value: object, kind: Any) -> None:
     """If the type `kind` has a `Literal` in it, `value` must be one that it lists."""
     kinds = [kind, *get_args(kind)]
     choices = [choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
+    if float in kinds and isinstance(value, Real):
+        return
     if isinstance(value, list | tuple) and any(get_origin(each) is tuple for each in kinds):
         for item in value if get_origin(kind) is tuple else ():
             require_choice(name, item, get_args(kind)[0])
@@ -79,6 +85,12 @@ def check_choices(settings: Any, prefix: str = "") -> None:
     """A dataclass that is built in Python has not been through the parser, which checks these."""
     for setting in fields(settings):
         require_choice(prefix + setting.name, getattr(settings, setting.name), setting.type)
+
+
+def check_region(name: str, region: Sequence[float] | None) -> None:
+    if region is not None:
+        fits = len(region) == 4 and all(0 <= region[at] < region[at + 2] <= 1 for at in (0, 1))
+        require(fits, name, list(region), "[left, top, right, bottom], as shares from 0 to 1")
 
 
 def flow_fields(channels: int) -> int:
@@ -144,6 +156,24 @@ class DataConfig:
     """The folder that an annotation file's videos lie in; by default the file's own."""
     fold: int = 1
     """Which of the official splits of UCF101 and HMDB51 to take."""
+    columns: dict[str, str] | None = None
+    """A table's own names for path, label, start, end, split and group: '{label: behaviour}'."""
+    labels_from: str | None = None
+    """Which tier or attribute of a labelling tool's file holds the classes; or several: a,b."""
+    frame_rate: float | None = None
+    """The frames a second by which a labelling tool counted."""
+    window: float | Literal["auto"] | None = None
+    """Learn from windows of this many seconds, drawn from intervals in long recordings. auto
+    follows the events' length, and is the default for a labelling tool's file. Without it, each
+    row of a table is one clip."""
+    background: str = NO_ACTION
+    """The class of unlabelled time, which is never reported as an event."""
+    multi_label: bool = False
+    """Several classes may hold at once."""
+    region: tuple[float, float, float, float] | None = None
+    """The part of the frame to use, as shares: [left, top, right, bottom]."""
+    fit: Fit | None = None
+    """How that becomes a square. By default clips are cropped, and recordings stretched."""
     size: int = 224
     """Side of the square frames that the model sees, in pixels."""
     sampling: Sampling = "uniform"
@@ -166,6 +196,8 @@ class DataConfig:
     group: str | None = None
     """A regular expression on the file name. Videos with the same match stay on one side of the
     split."""
+    group_by: str | None = None
+    """folder, or a table's column. Videos that share it stay on one side of a split."""
     max_unreadable: float = 0.1
     """Training skips missing and unreadable videos, and stops when over this share have failed."""
     decoder: Decoder = "pyav"
@@ -185,6 +217,16 @@ class DataConfig:
         require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
         require_within("data.workers", self.workers, 0, MAX_WORKERS)
+        if self.window != "auto":
+            require_within("data.window", self.window, 0.01, 3600)
+        require_within("data.frame_rate", self.frame_rate, 0.001, 10_000)
+        is_name = isinstance(self.background, str) and self.background.strip().isprintable()
+        require(
+            is_name and bool(self.background.strip()), "data.background", self.background, "a name"
+        )
+        for role in self.columns or ():
+            require(role in COLUMN_ROLES, "a key of data.columns", role, " or ".join(COLUMN_ROLES))
+        check_region("data.region", self.region)
         try:
             re.compile(self.group or "")
         except (re.error, OverflowError, RecursionError) as error:
@@ -259,11 +301,14 @@ class EvalConfig:
     """Side that the views are scaled to, in pixels; by default the model's own."""
     average: Average | None = None
     """What is averaged over a video's views; by default as the model file says, or logits."""
+    iou: float = 0.3
+    """A detection finds an event if their times have at least this intersection over union."""
 
     def __post_init__(self) -> None:
         check_choices(self, "eval.")
         require_within("eval.clips", self.clips, most=MAX_CLIPS)
         require_within("eval.size", self.size, most=MAX_SIZE)
+        require(0 < self.iou <= 1, "eval.iou", self.iou, "in (0, 1]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -407,7 +452,9 @@ def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
             close = get_close_matches(name, defaults, n=1)
             hint = f"did you mean {close[0]}?" if close else "see `tsm train --help`"
             raise ArgumentError(f"{origin}: there is no setting {name}; {hint}")
-        for item in value if isinstance(value, list | tuple) else [value]:
+        is_columns = name == "data.columns" and isinstance(value, Mapping)
+        items = list(value.values()) if is_columns else value
+        for item in items if isinstance(items, list | tuple) else [items]:
             if isinstance(item, list | tuple | Mapping):
                 raise ArgumentError(f"{origin}: {name} must be one value or a flat list")
             check_nesting(str(item), f"{origin}: {name}")  # jsonargparse reads text as YAML

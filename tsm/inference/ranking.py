@@ -6,8 +6,6 @@ from torch import Tensor
 
 from tsm.config import require
 
-NO_ACTION = "no action"
-
 Ranking = list[tuple[str, float]]
 
 

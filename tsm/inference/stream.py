@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
-from tsm.config import require
+from tsm.config import NO_ACTION, require
 from tsm.data.plans import cut_views
 from tsm.inference.engine import Engine, check_finite
-from tsm.inference.ranking import NO_ACTION, Ranking, check_threshold, check_top_k, ranking
+from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
 from tsm.video.in_memory import check_pixels, on_host
 from tsm.video.pace import Pace
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tsm.config import NO_ACTION
 from tsm.inference.engine import Engine
-from tsm.inference.ranking import NO_ACTION
 from tsm.inference.windows import Windows
 from tsm.models.tasks import Task
 

@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class Example(NamedTuple):
 
 
 Splits = dict[str, list[Example]]
+Extents = dict[str, tuple[float, float]]
+"""By a recording's name, the seconds of it that belong to a split."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Catalog:
     splits: Splits
     prepared: bool = False
     """Prepared data keeps its source's names, so that splits and groups come out the same."""
+    has_intervals: bool = False
+    """Its rows are events in recordings, as a labelling tool's are, and not clips."""
+    groups: dict[str, str] = field(default_factory=dict)
+    """By a video's name, what `data.group_by` puts it with."""
+    extents: dict[str, Extents] = field(default_factory=dict)
+    """For each split, once its recordings have been measured."""
 
     def file_of(self, name: str) -> str:
         """Where the video `name` lies, from the root."""
