@@ -18,7 +18,7 @@ from tsm.data.catalog.listing import Catalog, Example
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.skipping import Skipped
 from tsm.training.batches import training_batches
-from tsm.training.trainer import choose_splits, skip_missing
+from tsm.training.splits import new_splits
 
 TIMES_SHORT_FILE = 2
 ROWS, READY_SECONDS = 250_000, 10
@@ -85,7 +85,7 @@ def lists(setup: Setup) -> Findings:
     """What `tsm train` does for each row: read, split, look for the file, build the datasets."""
 
     def get_ready(data: Path) -> list[VideoDataset]:
-        catalog, _ = skip_missing(choose_splits(data, Config(), data.parent), Config())
+        catalog, _ = new_splits(read_catalog(data), Config(), data.parent)
         return [VideoDataset(catalog, split) for split in catalog.splits]
 
     small, large = (

@@ -15,7 +15,7 @@ from tsm.errors import TSMError
 
 # A command that is caught in the middle of its work, with every kind of temporary file.
 WRITER = """
-import sys
+import os, sys, threading
 from pathlib import Path
 from tsm import cli, files
 
@@ -24,7 +24,10 @@ def run(arguments):
     with files.locked(out), files.scratch_folder() as scratch, files.writing(out / "a.bin"):
         (scratch / "index.npz").touch()
         print(flush=True)
-        sys.stdin.read()
+        # Python would overlook a signal that came just before a read that blocks.
+        (reader := threading.Thread(target=os.read, args=(0, 1), daemon=True)).start()
+        while reader.is_alive():
+            reader.join(0.05)
 
 cli.COMMANDS["doctor"].run = run
 sys.exit(cli.main(["doctor"]))

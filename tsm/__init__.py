@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tsm.checkpoints.transfer import transfer
     from tsm.data.inspection import inspect
     from tsm.data.preparation import prepare
+    from tsm.evaluation.calibration import calibrate
     from tsm.evaluation.evaluate import evaluate
     from tsm.inference import load
     from tsm.inference.export import export
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tsm.models.shift import add_shift
     from tsm.ops import ContextProjection, ConvShift, FillDiagonal, Im2ColConv2d, TemporalShift
     from tsm.training import parameter_groups, train
+    from tsm.training.crossval import crossval
 
 __all__ = [
     "TSM",
@@ -32,6 +34,8 @@ __all__ = [
     "TSMError",
     "TemporalShift",
     "add_shift",
+    "calibrate",
+    "crossval",
     "data",
     "evaluate",
     "export",
@@ -54,6 +58,8 @@ _HOMES = {
     "TSM": "tsm.models.network",
     "TemporalShift": "tsm.ops",
     "add_shift": "tsm.models.shift",
+    "calibrate": "tsm.evaluation.calibration",
+    "crossval": "tsm.training.crossval",
     "evaluate": "tsm.evaluation.evaluate",
     "export": "tsm.inference.export",
     "import_checkpoint": "tsm.checkpoints.importers.importing",

@@ -42,6 +42,7 @@ OWN_MODULE = "module "
 FOR_ANY_MODULE = "backbone", "freeze", "num_segments", "in_channels"
 
 NO_ACTION = "no action"
+LABEL_STUDIO_RATE = 24.0  # frames a second, unless its project sets another
 COLUMN_ROLES = "path", "label", "start", "end", "split", "group"
 
 Average = Literal["logits", "probabilities"]
@@ -180,7 +181,8 @@ class DataConfig:
     """uniform spreads a clip over the video; dense takes it from 64 consecutive frames."""
     crop_scale: tuple[float, float] = (0.75, 1.0)
     """Range of a training crop's side, as a share of the frame's short side. Evaluation crops the
-    centre at the middle of this range."""
+    centre at the middle of this range. With pad or stretch the default becomes [0.9, 1], of each
+    side, and evaluation sees everything."""
     multi_scale: bool = False
     """Train on the paper's crops, of four scales at 13 places, and not those of crop_scale."""
     mirror: bool = False
@@ -227,6 +229,13 @@ class DataConfig:
         for role in self.columns or ():
             require(role in COLUMN_ROLES, "a key of data.columns", role, " or ".join(COLUMN_ROLES))
         check_region("data.region", self.region)
+        for clash, names in [
+            (self.group and self.group_by, "data.group and data.group_by"),
+            (self.window and self.sampling == "dense", "data.window and dense data.sampling"),
+            (self.multi_scale and self.fit in ("pad", "stretch"), "data.multi_scale and data.fit"),
+        ]:
+            if clash:
+                raise ArgumentError(f"{names} do not go together; leave one out")
         try:
             re.compile(self.group or "")
         except (re.error, OverflowError, RecursionError) as error:

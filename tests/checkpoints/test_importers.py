@@ -13,6 +13,7 @@ import tsm
 from tests.checkpoints import peer_networks as peers
 from tests.models.weights import randomised
 from tsm.checkpoints.importers.convert import convert
+from tsm.checkpoints.importers.pickles import read_checkpoint
 from tsm.checkpoints.model_file import load_model
 from tsm.cli import main
 
@@ -109,6 +110,7 @@ def test_mmaction2_brings_its_config_and_leaves_its_training_state(zipped, tmp_p
     result = convert(saved(tmp_path, content, _use_new_zipfile_serialization=zipped))
     torch.testing.assert_close(result.model(clip[None])[0], logits, **TOLERANCE)
     assert vars(result.info.preprocessing) == {
+        **{"region": None, "fit": "crop"},
         **{"num_segments": 4, "size": 96, "crop_scale": 0.75, "sampling": "dense"},
         **{"mean": [0.2, 0.4, 0.5], "std": [1, 1, 1], "antialias": False, "average": "logits"},
         "three_crop_size": 128,
@@ -301,3 +303,16 @@ def test_other_files_are_named(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(tsm.TSMError, match=f"{name} is damaged"):
         convert(tmp_path / name)
+
+
+def test_the_old_format_is_read_exactly_or_refused(tmp_path):
+    grid = torch.arange(24.0).view(4, 6)
+    weights = {"whole": grid, "view": grid[1:, ::2].T, "empty": torch.empty(0, 2)}
+    weights |= {"parameter": torch.nn.Parameter(grid.half()), "count": torch.tensor(7)}
+    path = saved(tmp_path, {"state_dict": weights}, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_checkpoint(path)["state_dict"], weights, atol=0, rtol=0)
+    whole = path.read_bytes()
+    for length in range(0, len(whole), 7):
+        path.write_bytes(whole[:length])
+        with pytest.raises(tsm.TSMError, match="damaged"):
+            read_checkpoint(path)

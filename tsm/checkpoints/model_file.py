@@ -1,7 +1,7 @@
 """The model file: weights in safetensors, with all that is needed to use them in its metadata."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from tsm.checkpoints.thresholds import Mode, Rule
 from tsm.config import (
     MAX_CLASSES,
+    NO_ACTION,
     require,
+    require_choice,
     require_within,
 )
 from tsm.data.catalog.text import escaped
@@ -20,7 +23,7 @@ from tsm.data.preprocessing import Preprocessing, are_numbers
 from tsm.errors import ArgumentError, TSMError
 from tsm.files import write_file
 from tsm.models.network import TSM
-from tsm.models.tasks import Task
+from tsm.models.tasks import MULTI_LABEL, ONE_CLASS, Task
 from tsm.video.video import has_video_suffix
 
 VERSION = 2
@@ -36,6 +39,12 @@ class ModelInfo:
     classes: list[str]
     preprocessing: Preprocessing
     clip_seconds: float | None
+    multi_label: bool = False
+    background: str = NO_ACTION
+    from_recordings: bool = False
+    """It has learnt from windows of `clip_seconds`, and not from clips."""
+    thresholds: dict[Mode, list[Rule]] = field(default_factory=dict)
+    """A rule for each class, the background's being unused."""
 
     def __post_init__(self) -> None:
         named = isinstance(self.classes, list) and {type(name) for name in self.classes} == {str}
@@ -44,10 +53,15 @@ class ModelInfo:
         seconds = self.clip_seconds
         is_positive = seconds is None or (are_numbers([seconds]) and seconds > 0)
         require(is_positive, "clip_seconds", seconds, "positive")
+        for name, kind in ("multi_label", bool), ("background", str), ("from_recordings", bool):
+            require(type(value := getattr(self, name)) is kind, name, value, f"a {kind.__name__}")
+        for mode, rules in self.thresholds.items():
+            require_choice("a mode of the thresholds", mode, Mode)
+            require(len(rules) == len(self.classes), "thresholds", rules, "one for each class")
 
     @property
     def task(self) -> Task:
-        return Task()
+        return MULTI_LABEL if self.multi_label else ONE_CLASS
 
 
 def save_model(path: Path, model: nn.Module, info: ModelInfo, *, replace: bool = True) -> None:
@@ -120,7 +134,9 @@ def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:
         steps = Preprocessing(**fields.pop("preprocessing"))
         if version == 1 and (steps.size >= 224 or not steps.antialias):  # it may be imported
             steps = steps.with_peers_three_crops()
-        info = ModelInfo(preprocessing=steps, **fields)
+        stored = fields.pop("thresholds", {})
+        thresholds = {mode: [Rule(**rule) for rule in rules] for mode, rules in stored.items()}
+        info = ModelInfo(preprocessing=steps, thresholds=thresholds, **fields)
         _check_architecture(info)
         return replace(info, classes=list(map(escaped, info.classes)))
     except ArgumentError as error:

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import nn
 
 from tsm.checkpoints.model_file import ModelInfo, save_model
-from tsm.config import Config, ModelConfig, Sampling, require
+from tsm.config import NO_ACTION, Config, Fit, ModelConfig, Sampling, require
 from tsm.data.batch import IMAGENET_MEAN, IMAGENET_STD
 from tsm.data.catalog.text import escaped
-from tsm.data.preprocessing import Preprocessing
+from tsm.data.preprocessing import Preprocessing, framing
 from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.files import new_file
 from tsm.models.network import FLOW_MEAN, FLOW_STD, TSM
@@ -36,8 +35,9 @@ def save(
         path: A new .safetensors file; with `overwrite` it may exist.
         classes: The names of the model's outputs, in order.
         size: The side of the frames that it was trained on.
-        preprocessing: `crop_scale`, `sampling`, `clip_seconds`, `num_segments`, `mean` and `std`.
-            By default they are those of `VideoDataset` and of the model.
+        preprocessing: `crop_scale`, `sampling`, `clip_seconds`, `num_segments`, `mean`, `std`,
+            `region`, `fit`, `window`, `multi_label` and `background`. By default they are those of
+            `VideoDataset` and of the model.
     """
     path = new_file(path, ".safetensors", parents=True, may_exist=overwrite)
     model = unwrapped(model)
@@ -65,6 +65,11 @@ def describe(
     num_segments: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    region: Sequence[float] | None = None,
+    fit: Fit | None = None,
+    window: float | None = None,
+    multi_label: bool = False,
+    background: str = NO_ACTION,
 ) -> ModelInfo:
     """It runs the model once, to see that it takes such clips and has that many outputs."""
     names = [] if isinstance(classes, str) else list(classes)
@@ -78,6 +83,8 @@ def describe(
         mean=[*map(float, (own.mean if own else IMAGENET_MEAN) if mean is None else mean)],
         std=[*map(float, (own.std if own else IMAGENET_STD) if std is None else std)],
         sampling=sampling,
+        region=None if region is None else [*region],
+        fit=fit or ("stretch" if window or region else "crop"),
     )
     clips = next(model.parameters()).new_zeros(1, steps.num_segments, len(steps.mean), size, size)
     with torch.no_grad():
@@ -92,18 +99,18 @@ def describe(
         architecture=model.architecture if type(model) is TSM else None,
         classes=[*map(escaped, names)],
         preprocessing=steps,
-        clip_seconds=clip_seconds,
+        clip_seconds=clip_seconds if window is None else window,
+        multi_label=multi_label,
+        background=background,
+        from_recordings=window is not None,
     )
 
 
 def recipe_description(model: nn.Module, config: Config) -> dict[str, Any]:
     """What a recipe says of the arguments of `describe`. A `TSM` knows its own input."""
     data, channels = config.data, config.model.in_channels
-    description = {
-        "size": data.size,
-        "crop_scale": fmean(data.crop_scale),
-        "sampling": data.sampling,
-    }
+    names = "size", "window", "multi_label", "background"
+    description = {name: getattr(data, name) for name in names} | framing(data)
     if isinstance(model, TSM):
         return description
     flow = {"mean": [FLOW_MEAN] * channels, "std": [FLOW_STD] * channels} if channels != 3 else {}

@@ -4,11 +4,21 @@
 """
 
 import sys
-from typing import TYPE_CHECKING
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.config import Precision
+from tsm.config import (
+    SECTIONS,
+    DataConfig,
+    Decoder,
+    Precision,
+    add_settings,
+    given_settings,
+    load_config,
+    recipes,
+)
 from tsm.errors import masked
 
 if TYPE_CHECKING:
@@ -16,6 +26,9 @@ if TYPE_CHECKING:
 
 DATA_HELP = "A folder of class folders, an annotation file or a folder of them, or prepared data."
 OUT_HELP = "A new folder; by default one under runs/."
+LABEL_SETTINGS = {
+    *("columns", "labels_from", "frame_rate", "window", "background", "multi_label", "group_by")
+}
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
@@ -33,6 +46,7 @@ def load_recognizer(arguments: Namespace) -> "Recognizer":
         arguments.MODEL, device, precision, {}, arguments.get("model.fused", True)
     )
     recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    recognizer.background = arguments.get("data.background", recognizer.background)
     return recognizer
 
 
@@ -41,6 +55,50 @@ def add_data_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--data.root", type=str, metavar="DIR", help="Where listed videos lie.")
     parser.add_argument("--data.fold", type=int, metavar="N", help="Of UCF101 and HMDB51: 1 to 3.")
     parser.add_argument("--data.workers", type=int, metavar="N", help="Processes that decode.")
+    others = {setting.name for setting in fields(DataConfig)} - LABEL_SETTINGS
+    parser.add_class_arguments(DataConfig, "data", as_group=False, instantiate=False, skip=others)
+
+
+def add_scoring_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_data_arguments(parser)
+    add = parser.add_argument
+    add("--skip_unreadable", action="store_true", help="Leave out and count videos that fail.")
+    add("--json", action="store_true", help="Print JSON.")
+    add("--data.decoder", type=Decoder, help="The library that decodes video.")
+    add("--config", metavar="NAME_OR_FILE", help="A recipe, for its eval and data settings.")
+
+
+def scoring_options(arguments: Namespace, *names: str) -> dict[str, Any]:
+    given = arguments.as_dict()
+    flags = {name: given[name] for name in ("data", "eval", "model") if name in given}
+    config = load_config(given.get("config"), flags | {"device": given.get("device", "auto")})
+    names = *names, "split", "precision", "skip_unreadable"
+    return {name: given[name] for name in names if name in given} | {"config": config}
+
+
+def add_training_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("DATA", help=DATA_HELP)
+    add("--out", metavar="DIR", help=OUT_HELP)
+    add(
+        "--config",
+        metavar="NAME_OR_FILE",
+        help=f"A YAML file or a built-in recipe ({', '.join(recipes())}). Flags win over it.",
+    )
+    add(
+        "--resume",
+        action="store_true",
+        help="Continue the run in --out with its settings, or start it.",
+    )
+    add_settings(parser)
+
+
+def training_options(arguments: Namespace) -> dict[str, Any]:
+    given = arguments.as_dict()
+    flags = {name: given[name] for name in (*SECTIONS, "device") if name in given}
+    config = given_settings(given.get("config"), flags)
+    return {"out": given.get("out"), "config": config, "resume": given.get("resume", False)}
 
 
 def report(error: Exception) -> None:

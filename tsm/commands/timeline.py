@@ -1,26 +1,33 @@
-"""Find when each action happens in a long video."""
+"""Find when each action happens in long videos."""
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, load_recognizer
+from tsm.commands import add_model_arguments, load_recognizer, report
+from tsm.errors import TSMError
 from tsm.files import new_file
+
+OPTIONS = "threshold", "out", "scores", "label_studio", "frame_rate"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("VIDEO", help="A video file of any length.")
+    add("VIDEO", nargs="+", help="Video files of any length, or folders of them.")
     add(
         "--out",
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="New files: .json, .csv, subtitles (.srt, .vtt), a plot (.png, .svg, .pdf), "
-        "or a copy of the video with labels and a heat map (.mp4).",
+        help="New files: .json, .csv, subtitles (.srt, .vtt), a plot (.png, .svg, .pdf), ELAN's "
+        ".eaf, or a copy of the video with labels and a heat map (.mp4). {name} is each video's.",
     )
-    add("--threshold", type=float, metavar="P", help="Below this probability, no action.")
+    add("--scores", metavar="CSV", help="A new file, for the probabilities over time.")
+    add("--label_studio", metavar="JSON", help="A new file of tasks, to correct the events in.")
+    add("--frame_rate", type=float, help="Label Studio's frameRate; by default 24.")
+    add("--threshold", type=float, metavar="P", help="Events start here, not at the model's own.")
     add("--clip_seconds", type=float, metavar="S", help="The window; by default as in training.")
-    add("--json", action="store_true", help="Print JSON.")
+    add("--data.background", type=str, metavar="CLASS", help="The class that is never an event.")
+    add("--json", action="store_true", help="Print JSON, a line a video.")
 
 
 def run(arguments: Namespace) -> int:
@@ -28,12 +35,15 @@ def run(arguments: Namespace) -> int:
 
     for name in arguments.get("out") or ():  # before the model is loaded
         new_file(name, *SUFFIXES)
-    timeline = load_recognizer(arguments).timeline(
-        arguments.VIDEO, threshold=arguments.get("threshold", 0.0), out=arguments.get("out") or ()
-    )
-    if arguments.get("json"):
-        print(as_json(arguments.VIDEO, timeline))
-    else:
-        for segment in timeline:
-            print(clock(segment.start), clock(segment.end), segment.caption, sep="  ")
-    return 0
+    options = {name: arguments[name] for name in OPTIONS if arguments.get(name) is not None}
+    results = load_recognizer(arguments).timelines(arguments.VIDEO, **options)
+    for video, timeline in results.items():
+        if isinstance(timeline, TSMError):
+            report(timeline)
+        elif arguments.get("json"):
+            print(as_json(video, timeline))
+        else:
+            source = [] if [video] == arguments.VIDEO else [video]
+            for segment in timeline:
+                print(*source, clock(segment.start), clock(segment.end), segment.caption, sep="  ")
+    return int(any(isinstance(timeline, TSMError) for timeline in results.values()))

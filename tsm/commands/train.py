@@ -2,36 +2,20 @@
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import DATA_HELP, OUT_HELP
-from tsm.config import add_settings, given_settings, recipes
+from tsm.commands import add_training_arguments, training_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("DATA", help=DATA_HELP)
-    parser.add_argument("--out", metavar="DIR", help=OUT_HELP)
-    parser.add_argument(
-        "--config",
-        metavar="NAME_OR_FILE",
-        help=f"A YAML file or a built-in recipe ({', '.join(recipes())}). Flags win over it.",
-    )
-    parser.add_argument(
-        "--resume",
-        action="store_true",
-        help="Continue the run in --out with its settings, or start it.",
-    )
-    add_settings(parser)
+    add_training_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
-    flags = arguments.as_dict()
-    folder, out, recipe = flags.pop("DATA"), flags.pop("out", None), flags.pop("config", None)
-    resume = flags.pop("resume", False)
-    config = given_settings(recipe, flags)
+    options = training_options(arguments)
 
     from tsm.distributed import rank
     from tsm.training import train
 
-    run_folder = train(folder, out, config=config, resume=resume)
+    run_folder = train(arguments.DATA, **options)
     if rank() == 0:
         print(run_folder)
     return 0

@@ -1,5 +1,6 @@
 """Draws how a clip is cropped, mirrored and coloured. Nothing here touches a pixel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,14 @@ def centre_view(height: int, width: int, scale: float) -> View:
     return View((height - side) // 2, (width - side) // 2, side, side)
 
 
+def region_view(height: int, width: int, region: Sequence[float] | None) -> View:
+    """`region` is [left, top, right, bottom] in shares. It keeps at least a pixel."""
+    left, top, right, bottom = region or (0, 0, 1, 1)
+    row, column = min(round(top * height), height - 1), min(round(left * width), width - 1)
+    rows, columns = round(bottom * height) - row, round(right * width) - column
+    return View(row, column, max(rows, 1), max(columns, 1))
+
+
 def fixed_views(height: int, width: int, scale: float, crops: int) -> list[View]:
     """The centre; 3 along the longer side; or the corners and the centre, each also mirrored."""
     centre = centre_view(height, width, scale)
@@ -76,4 +85,15 @@ def random_view(
     # The action is mostly near the middle, and that is where evaluation looks.
     down, across = rng.triangular(0, 0.5, 1, size=2).tolist()
     top, left = round(down * (height - box_height)), round(across * (width - box_width))
+    return View(top, left, box_height, box_width, mirror and rng.random() < 0.5)
+
+
+def random_part(
+    height: int, width: int, scale: tuple[float, float], mirror: bool, rng: np.random.Generator
+) -> View:
+    """A box anywhere in the frame, each of whose sides is a share of the frame's within `scale`."""
+    shares, places = rng.uniform(*scale, size=2), rng.random(2)
+    sides = np.maximum(shares * (height, width), 1).round().astype(int)
+    corner = (places * ((height, width) - sides)).round().astype(int)
+    (top, left), (box_height, box_width) = corner.tolist(), sides.tolist()
     return View(top, left, box_height, box_width, mirror and rng.random() < 0.5)

@@ -25,6 +25,9 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 # A view with over this many times the output's pixels costs more to ship than to resize at once.
 MAX_SURPLUS = 3
 
+Label = int | np.ndarray
+"""A class's number. Or for each class 1 if it holds, 0 if not and NaN if that is in doubt."""
+
 
 @dataclass(frozen=True)
 class Clip:
@@ -33,7 +36,7 @@ class Clip:
     frames: Tensor
     view: View
     size: int
-    label: int = -1
+    label: Label = -1
     jitter: Jitter = field(default_factory=Jitter)
 
     def __post_init__(self) -> None:
@@ -65,6 +68,8 @@ class Batch:
     boxes: np.ndarray
     num_segments: int
     size: int
+    classes: int = 0
+    """If a label has a float32 for each class. Those come after the boxes."""
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -88,23 +93,26 @@ def pack(clips: Sequence[Clip], pinned: bool = False) -> Batch:
     """NumPy copies, as torch would wake its threads for each clip."""
     if len({(len(clip.frames), clip.size) for clip in clips}) != 1:
         raise ArgumentError("the clips of a batch must agree in num_segments and size")
-    ends = [*accumulate((c.frames.numel() for c in clips), initial=len(clips) * BOX.itemsize)]
+    targets = np.array([c.label for c in clips if isinstance(c.label, np.ndarray)], np.float32)
+    head = len(clips) * BOX.itemsize + targets.nbytes
+    ends = [*accumulate((clip.frames.numel() for clip in clips), initial=head)]
     if get_worker_info() is None:
         buffer = torch.empty(ends[-1], dtype=torch.uint8, device="cpu", pin_memory=pinned)
     else:
         buffer = shared_bytes(ends[-1])
     boxes, content = np.array(list(map(_box, clips, ends)), BOX), buffer.numpy()
-    content[: ends[0]] = boxes.view(np.uint8)
+    content[:head] = np.frombuffer(boxes.tobytes() + targets.tobytes(), np.uint8)
     for clip, (start, end) in zip(clips, pairwise(ends), strict=True):
         content[start:end].reshape(clip.frames.shape)[...] = clip.frames.numpy()
-    return Batch(buffer, boxes, len(clips[0].frames), clips[0].size)
+    return Batch(buffer, boxes, len(clips[0].frames), clips[0].size, targets.shape[-1])
 
 
 def _box(clip: Clip, start: int) -> tuple[float, ...]:
     view, row_pitch = clip.view, 3 * clip.frames.shape[2]
     offset = start + view.top * row_pitch + 3 * view.left
     pitches = row_pitch * clip.frames.shape[1], row_pitch
-    return *clip.jitter, view.mirror, offset, *pitches, view.height, view.width, clip.label
+    label = -1 if isinstance(clip.label, np.ndarray) else clip.label
+    return *clip.jitter, view.mirror, offset, *pitches, view.height, view.width, label
 
 
 class BatchTransform:
@@ -112,7 +120,8 @@ class BatchTransform:
 
     It crops, resizes with antialiasing, mirrors, jitters and normalises there, and never waits for
     the GPU. `mean` and `std` are per RGB channel, on a scale of 0 to 1. For stacks of optical
-    flow they have one value, repeated for each channel of a stack.
+    flow they have one value, repeated for each channel of a stack. Multi-label data has float32
+    labels [B, classes], which are NaN where a class is in doubt.
     """
 
     def __init__(
@@ -138,6 +147,9 @@ class BatchTransform:
             raise batch
         buffer = _upload(batch.buffer, self._statistics.device)
         clips = self._clips(buffer, batch)
+        if batch.classes:
+            targets = buffer[batch.boxes.nbytes :][: 4 * len(batch) * batch.classes]
+            return clips, targets.view(torch.float32).view(len(batch), -1).clone()
         # A box ends with its label. The copy lets the buffer go while the labels are kept.
         words = buffer[: batch.boxes.nbytes].view(torch.int64).view(len(batch), -1)
         return clips, words[:, -1].clone(memory_format=torch.contiguous_format)

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,17 @@ from tsm.config import (
     require_choice,
 )
 from tsm.data.batch import Clip
-from tsm.data.catalog.listing import Catalog
+from tsm.data.catalog.listing import Catalog, Example
 from tsm.data.catalog.sources import read_catalog
+from tsm.data.clips import check_labels, classes_to_learn, labelled_clips
 from tsm.data.directions import mirrored_labels
 from tsm.data.loader import Decoding
 from tsm.data.plans import Plan, Sample, Views
-from tsm.data.preprocessing import Preprocessing
+from tsm.data.preprocessing import Preprocessing, framing
+from tsm.data.recordings import measured, recordings_of, settled, window_of
 from tsm.data.sampling import DENSE_SPAN
+from tsm.data.skipping import Skipped
+from tsm.data.windows import Draws
 from tsm.errors import ArgumentError, TSMError, VideoError
 
 
@@ -43,7 +48,8 @@ class VideoDataset(Dataset[Clip | TSMError]):
             the epoch and the index alone. Otherwise take the middle frames and the centre.
         classes: The names in the order of the model's outputs; by default the data's own.
 
-    The other arguments are the settings of the same names.
+    The other arguments are the settings of the same names, and any other of `data` may be given,
+    such as `window`, `multi_label` or `region`.
     """
 
     def __init__(
@@ -67,6 +73,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
         jitter: float = DataConfig.jitter,
         decoder: Decoder = DataConfig.decoder,
         seed: int = 0,
+        **settings: Any,
     ) -> None:
         require(num_segments >= 1, "num_segments", num_segments, "at least 1")
         require(seed >= 0, "seed", seed, "at least 0")
@@ -74,7 +81,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
         require(not isinstance(classes, str), "classes", classes, "a list of names")
         if flow_fields(in_channels) and (jitter or rand_augment):
             raise ArgumentError("data.jitter and data.rand_augment would ruin optical flow")
-        self._config = DataConfig(
+        config = DataConfig(
             root=None if root is None else os.fspath(root),
             fold=fold,
             size=size,
@@ -86,25 +93,40 @@ class VideoDataset(Dataset[Clip | TSMError]):
             rand_augment=rand_augment,
             jitter=jitter,
             decoder=decoder,
+            **settings,
         )
+        catalog = data if isinstance(data, Catalog) else read_catalog(data, config)
+        catalog.select(split)
+        self._config = config = settled(catalog, config)
         self._steps = Preprocessing(
             num_segments=int(num_segments),
             size=int(size),
-            crop_scale=fmean(crop_scale),
             mean=[0] * in_channels,  # it is for the caller's transform to normalise
             std=[1] * in_channels,
-            sampling=sampling,
+            **framing(config),
         )
         self._augment, self._seed = augment, seed
         # Shared, because a persistent worker never sees a later change to its copy of the dataset.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
-        catalog = data if isinstance(data, Catalog) else read_catalog(data, self._config)
-        examples = catalog.select(split)
-        self.classes = list(catalog.classes if classes is None else classes)
-        self.labels = catalog.number_labels(examples, self.classes)
+        split = split or next(iter(catalog.splits))
+        learnt = "train" if "train" in catalog.splits else split
+        if config.window and not catalog.extents:
+            skipped = Skipped(1, 0, "remove its rows")
+            skipped.add_missing(catalog)
+            catalog = measured(catalog, config, skipped, {split, learnt})
+        self.classes = classes_to_learn(catalog, learnt, config) if classes is None else [*classes]
         swaps = mirror and swap_directions
-        self._mirrored = mirrored_labels(self.classes) if swaps else range(len(self.classes))
+        self._mirrored = mirrored_labels(self.classes) if swaps else [*range(len(self.classes))]
+        self._draws: Draws | None = None
+        self.labels: Any
+        if config.window and augment:
+            check_labels(catalog, split, self.classes, config)
+            recordings = recordings_of(catalog, split, config.background)
+            self._draws = Draws(recordings, self.classes, config)
+            examples, self.labels = [Example(r.name, None) for r in recordings], self._draws.labels
+        else:
+            examples, self.labels = labelled_clips(catalog, split, self.classes, config)
         self.paths = _Paths(catalog.root, [catalog.file_of(e.name) for e in examples])
         self._spans = np.array([[e.start for e in examples], [e.end for e in examples]]).T
         self._decoding = Decoding(decoder)
@@ -115,7 +137,7 @@ class VideoDataset(Dataset[Clip | TSMError]):
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.labels)
 
     def __getitem__(self, index: int) -> Clip | TSMError:
         try:
@@ -127,14 +149,18 @@ class VideoDataset(Dataset[Clip | TSMError]):
             return error
 
     def _plan(self, index: int, epoch: int) -> Plan:
-        path, label, (start, end) = (
-            self.paths[index],
-            self.labels[index],
-            self._spans[index].tolist(),
-        )
+        seed = self._seed, epoch, index
+        if self._draws:
+            recording, start, end, label = self._draws.draw(
+                index, np.random.default_rng([*seed, 1])
+            )
+            path = recording.path
+        else:
+            path, label = self.paths[index], self.labels[index]
+            start, end = self._spans[index].tolist()
         if not self._augment:
             return Views(path, self._steps, start, end, label, clips=1)
-        seed, mirrored = (self._seed, epoch, index), self._mirrored[label]
+        mirrored = label[self._mirrored] if isinstance(label, np.ndarray) else self._mirrored[label]
         return Sample(
             path,
             self._steps,
@@ -154,16 +180,8 @@ def recipe_dataset(catalog: Catalog, split: str, config: Config, *, augment: boo
         augment=augment,
         num_segments=config.model.num_segments,
         in_channels=config.model.in_channels,
-        size=config.data.size,
-        sampling=config.data.sampling,
-        crop_scale=config.data.crop_scale,
-        multi_scale=config.data.multi_scale,
-        mirror=config.data.mirror,
-        swap_directions=config.data.swap_directions,
-        rand_augment=config.data.rand_augment,
-        jitter=config.data.jitter,
-        decoder=config.data.decoder,
         seed=config.train.seed,
+        **asdict(config.data),
     )
 
 
@@ -185,6 +203,8 @@ class _Paths(Sequence[Path]):
 
 def typical_duration(dataset: VideoDataset, probes: int = 25) -> float | None:
     """The median length in seconds of clips spread over the dataset; None if none has a length."""
+    if dataset._config.window:
+        return window_of(dataset._config)
     durations = []
     for index in range(0, len(dataset), -(-len(dataset) // probes)):
         plan = dataset._plan(index, 0)

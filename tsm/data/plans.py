@@ -15,8 +15,15 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tsm.config import DataConfig
-from tsm.data.augmentation import View, fixed_views, multi_scale_view, random_jitter, random_view
-from tsm.data.batch import Clip
+from tsm.data.augmentation import (
+    View,
+    fixed_views,
+    multi_scale_view,
+    random_jitter,
+    random_part,
+    random_view,
+)
+from tsm.data.batch import Clip, Label
 from tsm.data.flow import negate_x, read_inputs
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.rand_augment import rand_augment
@@ -34,7 +41,7 @@ class Plan(ABC):
     steps: Preprocessing
     start: float = 0.0
     end: float = math.inf
-    label: int = -1
+    label: Label = -1
 
     @abstractmethod
     def cut(self, video: Video) -> Iterator[Clip]:
@@ -51,18 +58,19 @@ class Sample(Plan):
 
     config: DataConfig
     seed: tuple[int, ...]
-    mirrored_label: int
+    mirrored_label: Label
 
     def cut(self, video: Video) -> Iterator[Clip]:
         config, steps, rng = self.config, self.steps, np.random.default_rng(self.seed)
         frames = self._read(
             video, lambda n: random_clip(n, steps.num_segments, steps.sampling, rng)
         )
-        _, height, width, _ = frames.shape
+        _, height, width, _ = (frames := steps.framed(frames)).shape
         if config.multi_scale:
             view = multi_scale_view(height, width, config.mirror, rng)
         else:
-            view = random_view(height, width, config.crop_scale, config.mirror, rng)
+            draw = random_view if steps.fit == "crop" else random_part
+            view = draw(height, width, config.crop_scale, config.mirror, rng)
         label = self.mirrored_label if view.mirror else self.label
         clip = Clip(frames, view, steps.size, label, random_jitter(config.jitter, rng)).compact()
         if steps.flow_fields and view.mirror:
@@ -105,15 +113,20 @@ class Stretch(Plan):
             yield from [view.compact()] * repeats[number]
 
 
-def cut_views(frames: Tensor, steps: Preprocessing, crops: int = 1, label: int = -1) -> list[Clip]:
+def cut_views(
+    frames: Tensor, steps: Preprocessing, crops: int = 1, label: Label = -1
+) -> list[Clip]:
     """The crops of one clip `[T, H, W, 3]`. Three take in the whole short side."""
-    scale, size = steps.crop_scale, steps.size
+    scale, size, frames = steps.crop_scale, steps.size, steps.framed(frames)
+    _, rows, columns, _ = frames.shape
     if crops == 3:
         scale, size = 1, steps.three_crop_size or size
+    if steps.fit == "crop":
+        views = fixed_views(rows, columns, scale, crops)
+    else:  # of ten crops, only the mirror is left
+        views = [View(0, 0, rows, columns, mirror) for mirror in (False, True)[: 1 + (crops == 10)]]
     clips = []
-    for top, left, height, width, mirror in fixed_views(
-        frames.shape[1], frames.shape[2], scale, crops
-    ):
+    for top, left, height, width, mirror in views:
         box = frames[:, top : top + height, left : left + width]
         if mirror and steps.flow_fields:
             box = negate_x(box)

@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from tsm.config import (
     MAX_CHANNELS,
@@ -12,14 +16,20 @@ from tsm.config import (
     MAX_SEGMENTS,
     MAX_SIZE,
     Average,
+    DataConfig,
+    Fit,
     Sampling,
     check_choices,
+    check_region,
     flow_fields,
     require,
     require_within,
 )
+from tsm.data.augmentation import View, centre_view, region_view
 from tsm.data.batch import BatchTransform
 from tsm.errors import TSMError
+
+PADDING = 128  # grey, and in optical flow no motion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +47,8 @@ class Preprocessing:
     """What is averaged over several views of a video."""
     three_crop_size: int | None = None
     """The side of each of three crops, where an imported protocol has another than `size`."""
+    region: list[float] | None = None
+    fit: Fit = "crop"
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -55,6 +67,8 @@ class Preprocessing:
         require(min(self.std) > 0, "std", self.std, "positive")
         is_share = are_numbers([self.crop_scale]) and 0 < self.crop_scale <= 1
         require(is_share, "crop_scale", self.crop_scale, "in (0, 1]")
+        require(self.region is None or are_numbers(self.region), "region", self.region, "numbers")
+        check_region("region", self.region)
         values = self.num_segments * len(self.mean) * self.size**2
         require_within("a clip's frames x channels x size x size", values, most=MAX_CLIP_VALUES)
 
@@ -71,6 +85,27 @@ class Preprocessing:
     def clip_bytes(self) -> int:
         return self.pictures * self.size**2 * 3
 
+    def framed(self, frames: Tensor) -> Tensor:
+        """The region of frames `[T, H, W, 3]`, in the middle of a square if it is to be padded."""
+        if self.region:
+            top, left, height, width, _ = region_view(frames.shape[1], frames.shape[2], self.region)
+            frames = frames[:, top : top + height, left : left + width]
+        if self.fit != "pad":
+            return frames
+        margins = [max(frames.shape[1:3]) - side for side in frames.shape[1:3]]
+        widths = (0, 0), *((margin // 2, margin - margin // 2) for margin in margins), (0, 0)
+        return torch.from_numpy(np.pad(frames.numpy(), widths, constant_values=PADDING))
+
+    def seen(self, height: int, width: int) -> View:
+        """The box of a frame that a single view shows. With padding it reaches past the frame."""
+        top, left, height, width, _ = region = region_view(height, width, self.region)
+        if self.fit == "stretch":
+            return region
+        side = centre_view(height, width, self.crop_scale).height
+        if self.fit == "pad":
+            side = max(height, width)
+        return View(top + (height - side) // 2, left + (width - side) // 2, side, side)
+
     def transform(self, device: torch.device) -> BatchTransform:
         return BatchTransform(device, mean=self.mean, std=self.std)
 
@@ -84,6 +119,17 @@ class Preprocessing:
     def with_peers_three_crops(self) -> "Preprocessing":
         """The peers' three crops keep the scale of one, so 224 pixels of 256 become 256."""
         return replace(self, three_crop_size=round(min(self.size / self.crop_scale, MAX_SIZE)))
+
+
+def framing(config: DataConfig) -> dict[str, Any]:
+    """The fields of `Preprocessing` that say which frames and which part of them a model sees."""
+    fit = config.fit or "crop"
+    return {
+        "crop_scale": fmean(config.crop_scale) if fit == "crop" else 1.0,
+        "sampling": config.sampling,
+        "region": config.region and [*config.region],
+        "fit": fit,
+    }
 
 
 def are_numbers(values: object) -> bool:

@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
-from tsm.data.catalog.listing import Catalog
+from tsm.data.catalog.listing import Catalog, Example
 from tsm.errors import VideoError
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,11 @@ class Skipped:
             self._clips.add(failure.clip)
             self._check(failure.message)
             log.warning("Skipping %s", failure.message)
+
+    def add_video(self, path: Path, rows: list[Example], error: VideoError) -> None:
+        """All its rows fail, with one message."""
+        self._clips.update((str(path), row.start, row.end) for row in rows[1:])
+        self.add(Failure((str(path), rows[0].start, rows[0].end), str(error)))
 
     def merge(self, others: list["Skipped"]) -> None:
         """Counts what other processes have found, and named, as well."""

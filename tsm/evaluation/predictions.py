@@ -5,12 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
+from tsm.config import NO_ACTION
 from tsm.data.catalog.listing import Example
+from tsm.data.clips import name_of
 from tsm.errors import TSMError
 from tsm.evaluation.metrics import Scores
 from tsm.models.tasks import ONE_CLASS, Task
@@ -35,6 +39,10 @@ class Predictions:
     logits: Tensor
     backward_logits: Tensor | None = None
     task: Task = field(default=ONE_CLASS, kw_only=True)
+    targets: Tensor | None = field(default=None, kw_only=True)
+    """Of multi-label data, `[examples, classes]`."""
+    background: str = field(default=NO_ACTION, kw_only=True)
+    are_windows: bool = field(default=False, kw_only=True)
 
     @property
     def is_labelled(self) -> bool:
@@ -42,6 +50,8 @@ class Predictions:
 
     @cached_property
     def labels(self) -> Tensor:
+        if self.targets is not None:
+            return self.targets[self.rows]
         numbers: dict[str | None, int] = {name: n for n, name in enumerate(self.classes)}
         return torch.tensor([numbers[self.examples[row].label] for row in self.rows])
 
@@ -52,6 +62,25 @@ class Predictions:
         if self.is_labelled:
             leaders[torch.arange(len(self.rows)), self.labels] /= 2
         return leaders.argmax(1)
+
+    @cached_property
+    def said(self) -> Tensor:
+        """For each row and class, whether it is the answer."""
+        if self.task == ONE_CLASS:
+            return one_hot(self.guesses, len(self.classes)).bool()
+        return self.logits > 0
+
+    @cached_property
+    def truth(self) -> Tensor:
+        """For each row and class 1, 0 or, where it is in doubt, NaN."""
+        if self.task == ONE_CLASS:
+            return one_hot(self.labels, len(self.classes)).float()
+        return self.labels
+
+    def answer(self, at: int) -> str:
+        if self.task == ONE_CLASS:
+            return self.classes[self.guesses[at]]
+        return name_of(self.said[at].numpy(), self.classes) or self.background
 
     @cached_property
     def confidences(self) -> Tensor:
@@ -66,20 +95,50 @@ class Predictions:
     @property
     def absent_classes(self) -> list[str]:
         """Those without a scored video, of which the scores say nothing."""
-        present = {self.examples[row].label for row in self.rows}
-        return [name for name in self.classes if name not in present]
+        is_single = self.task == ONE_CLASS
+        held = self.labels.unique() if is_single else self.labels.nansum(0).nonzero().flatten()
+        present = set(held.tolist())
+        return [name for number, name in enumerate(self.classes) if number not in present]
 
     def scores(self) -> Scores:
         counts = {"videos": len(self.rows), "skipped": len(self.examples) - len(self.rows)}
-        return cast(Scores, {**self.task.scores(self.logits, self.labels), **counts})
+        unit = {"windows": True} if self.are_windows else {}
+        return {**self.task.scores(self.logits, self.labels), **counts, **unit}
+
+    def yes_or_no(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Truths and probabilities to draw curves from: of one of two classes, or of all labels."""
+        truth, probabilities = self.labels.float(), self.task.probabilities(self.logits)
+        if self.task == ONE_CLASS:
+            if len(self.classes) != 2:
+                return None
+            truth, probabilities = self.truth[:, self.positive], probabilities[:, self.positive]
+        known = ~truth.isnan()
+        if len(truth[known].unique()) < 2:
+            return None
+        return truth[known].numpy(), probabilities[known].nan_to_num().numpy()
+
+    @property
+    def positive(self) -> int:
+        """Of two classes, the one that is not the background, or else the second."""
+        return int(self.classes[-1] != self.background)
+
+    def final_scores(self) -> Scores:
+        """With those that are too slow for every epoch."""
+        if (pairs := self.yes_or_no()) is None:
+            return self.scores()
+        from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import
+
+        areas = {"roc_auc": roc_auc_score, "average_precision": average_precision_score}
+        return self.scores() | {name: float(area(*pairs)) for name, area in areas.items()}
 
     def backward_top1(self) -> float | None:
-        if self.backward_logits is None:
+        if self.backward_logits is None or self.task != ONE_CLASS:
             return None
         return replace(self, logits=self.backward_logits).scores()["top1"]
 
     def per_class(self) -> list[ClassScores]:
-        counts = self.confusion.diag(), self.confusion.sum(1), self.confusion.sum(0)
+        holds, known = self.truth == 1, ~self.truth.isnan()
+        counts = (self.said & holds).sum(0), holds.sum(0), (self.said & known).sum(0)
         return [
             ClassScores(name, true, hits / said if said else None, hits / true if true else None)
             for name, hits, true, said in zip(
@@ -93,6 +152,8 @@ def combine(members: Sequence[Predictions], weights: Sequence[float]) -> Predict
     first = members[0]
     if len(members) == 1:
         return first
+    if any(member.task != first.task for member in members):
+        raise TSMError("only some models of the ensemble are multi-label")
     all_keys = [_keys(member.examples) for member in members]
     keys = all_keys[0]
     for member, own in zip(members, all_keys, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import DataConfig, EvalConfig
 from tsm.data.catalog.listing import Catalog
+from tsm.data.clips import labelled_clips
 from tsm.data.flow import played_backwards
 from tsm.data.loader import Decoding
 from tsm.data.plans import Views
@@ -41,8 +43,11 @@ class Scorer:
             steps = replace(steps, size=protocol.size, three_crop_size=None)
         self._info, self._examples, self._skipped = info, catalog.splits[split], skipped
         self._average, self._decoding = protocol.average or steps.average, Decoding(config.decoder)
+        self._about: dict[str, Any] = {"task": info.task, "background": info.background}
         if split in catalog.labelled_splits():
-            catalog.number_labels(self._examples, info.classes)
+            self._examples, labels = labelled_clips(catalog, split, info.classes, config)
+            targets = torch.from_numpy(np.array(labels)) if info.multi_label else None
+            self._about |= {"targets": targets, "are_windows": bool(catalog.extents)}
         self._plans = [
             Views(
                 catalog.path_of(name), steps, start, end, clips=protocol.clips, crops=protocol.crops
@@ -54,6 +59,9 @@ class Scorer:
         self._pass = (
             VideoPass(own, self._decoding, device, config.workers, batch_size) if own else None
         )
+
+    def __len__(self) -> int:
+        return len(self._plans)
 
     def predict(
         self,
@@ -83,7 +91,7 @@ class Scorer:
         logits = torch.from_numpy(np.stack([found[row] for row in rows], axis=1))
         if strict:
             check_finite(logits)
-        return Predictions(self._info.classes, self._examples, rows, *logits, task=self._info.task)
+        return Predictions(self._info.classes, self._examples, rows, *logits, **self._about)
 
     def frames(self, row: int) -> Tensor:
         """uint8 [T, H, W, 3]: the central view of a video; of flow, each stack's first field."""

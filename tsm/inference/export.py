@@ -20,7 +20,7 @@ from tsm.inference.recognizer import File, Model, as_recognizer
 from tsm.models.causal import exchanging, with_cached_shifts
 from tsm.models.network import TSM, runs_frame_by_frame
 
-VERSION = 1
+VERSION = 2
 OPSET = 18
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 TOLERANCE = 1e-3
@@ -69,7 +69,9 @@ def _convert(model: Any, info: ModelInfo, streaming: bool) -> tuple[bytes, float
     shape = (steps.num_segments, len(steps.mean), steps.size, steps.size)
     example, clips = torch.randn(TRACED_BATCH, *shape), torch.randn(CHECKED_BATCH, *shape)
     program = _trace_step(model, example[:, 0].clone()) if streaming else _trace(model, example)
-    metadata = {"version": VERSION, "streaming": streaming, **asdict(info)}
+    # A reader of version 1 takes the centre of the frame, and the softmax.
+    version = VERSION if info.multi_label or steps.region or steps.fit != "crop" else 1
+    metadata = {"version": version, "streaming": streaming, **asdict(info)}
     program.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
     content = program.model_proto.SerializeToString()
 

@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from tsm.data.augmentation import centre_view
+from tsm.data.augmentation import View
 from tsm.errors import TSMError
 from tsm.files import writing
 from tsm.fonts import fonts_for
@@ -34,7 +34,7 @@ def write_labelled_video(
     if not isinstance(model, TSM):
         raise TSMError(f"cannot write {path}: only a tsm.TSM has a heat map")
     shown: list[Segment | None] = [None] * (len(windows.edges) - 1)
-    for segment in segments:
+    for segment in sorted(segments, key=lambda s: s.confidence):  # of several, the surest shows
         first, stop = np.searchsorted(windows.edges, [segment.start, segment.end])
         shown[first:stop] = [segment] * (stop - first)
     labels = [None if segment is None else classes.index(segment.label) for segment in shown]
@@ -61,7 +61,7 @@ def write_labelled_video(
                 image, current = Image.fromarray(picture), shown[slot]
                 if current:
                     if overlay is None:
-                        overlay = _overlay(image.size, heat, windows.steps.crop_scale)
+                        overlay = _overlay(image.size, heat, windows.steps.seen(height, width))
                         draw_caption(overlay, current.caption, fonts)
                     image.paste(overlay, mask=overlay)
                 frame = av.VideoFrame.from_image(image)
@@ -103,9 +103,7 @@ def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, T
     return maps
 
 
-def _overlay(size: tuple[int, int], heat: np.ndarray, crop_scale: float) -> Image.Image:
-    width, height = size
-    view = centre_view(height, width, crop_scale)
+def _overlay(size: tuple[int, int], heat: np.ndarray, view: View) -> Image.Image:
     smooth = Image.fromarray(heat).resize((view.width, view.height), Image.Resampling.BICUBIC)
     strength = np.asarray(smooth).clip(0, 1)
     colours = colormaps["turbo"](strength, alpha=HEAT_OPACITY * strength, bytes=True)

@@ -13,17 +13,19 @@ from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.checkpoints.own_model import describe, unwrapped
-from tsm.config import Precision, require
-from tsm.data.catalog.unlabelled import videos_in
+from tsm.config import LABEL_STUDIO_RATE, Precision, require, require_within
+from tsm.data.catalog.unlabelled import Span, videos_in
 from tsm.device import choose_device, place
-from tsm.errors import ArgumentError, TSMError
+from tsm.errors import ArgumentError, TSMError, VideoError
 from tsm.files import new_file
 from tsm.inference.engine import Engine
+from tsm.inference.events import Detector
 from tsm.inference.features import Per, save_features, window_features
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
+from tsm.inference.series import slot_probabilities
 from tsm.inference.stream import Stream
-from tsm.inference.timeline import Timeline, find_segments, slot_probabilities
-from tsm.inference.timeline_files import SUFFIXES, write_timelines
+from tsm.inference.timeline import Timeline, find_segments
+from tsm.inference.timeline_outputs import Outputs
 from tsm.inference.videos import Video, run_on_video, run_on_videos
 from tsm.inference.windows import Windows
 from tsm.models.network import TSM
@@ -37,7 +39,8 @@ File = str | PathLike[str]
 class Recognizer:
     """Labels videos. `model` is the plain float32 module; `classes` names its outputs.
 
-    `clip_seconds` is the time that a clip spans in streams and long videos, and may be changed.
+    `clip_seconds` is the time that a clip spans in streams and long videos, and `background` the
+    class that is never an event. Both may be changed.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Recognizer:
         self._model, self._shared, self._stored = model, shared, info
         self._steps, self._task = info.preprocessing, info.task
         self.classes, self.clip_seconds = info.classes, info.clip_seconds
+        self.background = info.background
         self._last_engine = Engine(model, precision)
 
     @property
@@ -104,8 +108,8 @@ class Recognizer:
             smoothing: The steps whose logits are averaged; by default the answer spans one clip.
         """
         self._steps.require_rgb()
-        interval = self._seconds() / self._steps.num_segments
-        return Stream(self._engine(), self._info(), interval, top_k, threshold, smoothing)
+        self._seconds()
+        return Stream(self._engine(), self._info(), top_k, threshold, smoothing)
 
     def scores(self, video: File) -> tuple[np.ndarray, np.ndarray]:
         """Times [N] in seconds along a video file, and the probabilities [N, classes] at each.
@@ -120,17 +124,49 @@ class Recognizer:
     ) -> Timeline:
         """(start, end, label, confidence) of each action in a video file of any length.
 
-        Times are in seconds. Where no class reaches `threshold`, there is no segment. `out` names
-        new files to write it to: .json, .csv, .srt, .vtt, .png, .svg, .pdf or .mp4.
+        Times are in seconds. A `threshold` above 0 takes the place of the model's own. `out` names
+        new files to write it to: .json, .csv, .srt, .vtt, .png, .svg, .pdf, .eaf or .mp4.
         """
         check_threshold(threshold)
-        names = [out] if isinstance(out, str | PathLike) else out
-        paths = {Path(name).resolve(): new_file(name, *SUFFIXES) for name in names}
-        windows, series = self._series(video)
-        segments = list(find_segments(windows.edges, series, self.classes, threshold))
-        timeline = Timeline(segments, windows.gaps)
-        write_timelines([*paths.values()], str(video), timeline, windows, self._model, self.classes)
-        return timeline
+        with Outputs([str(video)], False, _listed(out), None, None) as outputs:
+            return self._timeline(video, threshold, outputs)
+
+    def timelines(
+        self,
+        videos: File | Sequence[File],
+        *,
+        threshold: float = 0.0,
+        out: File | Sequence[File] = (),
+        scores: File | None = None,
+        label_studio: File | None = None,
+        frame_rate: float = LABEL_STUDIO_RATE,
+    ) -> dict[str, Timeline | TSMError]:
+        """For each of the videos and of those in folders, its `timeline` or why it has none.
+
+        Args:
+            out: With `{name}` in its name, a file for each video. Or one .csv or .json for all.
+            scores: A new .csv file, for the probabilities over time.
+            label_studio: A new .json file, of tasks for a project that counts at `frame_rate`.
+        """
+        check_threshold(threshold)
+        require_within("frame_rate", frame_rate, 0.001, 10_000)
+        given = list(map(str, _listed(videos)))
+        found = (
+            v for entry in given for v in (videos_in(entry) if Path(entry).is_dir() else [entry])
+        )
+        names = list(dict.fromkeys(v.video if isinstance(v, Span) else v for v in found))
+        results: dict[str, Timeline | TSMError] = {}
+        is_many = len(given) > 1 or names != given
+        with Outputs(names, is_many, _listed(out), scores, label_studio) as outputs:
+            with ProgressBar("timelines", len(names), shown=is_many) as bar:
+                for video in names:
+                    try:
+                        results[video] = self._timeline(video, threshold, outputs)
+                    except VideoError as error:
+                        results[video] = error
+                    bar.advance(1)
+            outputs.finish(frame_rate)
+        return results
 
     def features(self, video: File, *, per: Per = "clip") -> dict[str, np.ndarray]:
         """`features` [N, D] and, unless there is one `per` video, their `start` and `end` times."""
@@ -153,11 +189,21 @@ class Recognizer:
         return self._last_engine
 
     def _info(self) -> ModelInfo:
-        return replace(self._stored, classes=list(self.classes), clip_seconds=self.clip_seconds)
+        changed: dict[str, Any] = {"clip_seconds": self.clip_seconds, "background": self.background}
+        return replace(self._stored, classes=list(self.classes), **changed)
 
     def _rank(self, views: Tensor, top_k: int) -> Ranking:
         logits = self._task.average(views, self._steps.average)
         return ranking(self._task.probabilities(logits), self.classes, top_k)
+
+    def _timeline(self, video: File, threshold: float, outputs: Outputs) -> Timeline:
+        windows, rows = self._series(video)
+        rows = outputs.noting(str(video), windows, rows, self.classes)
+        detector = Detector.of(self._info(), "recorded", threshold)
+        segments = find_segments(windows.edges, rows, detector, self.classes)
+        timeline = Timeline(segments, windows.gaps)
+        outputs.add(str(video), timeline, windows, self._model, self.classes)
+        return timeline
 
     def _series(self, video: File) -> tuple[Windows, Iterator[np.ndarray]]:
         windows = self._windows(video, engine := self._engine())
@@ -176,6 +222,10 @@ class Recognizer:
             )
         require(0 < self.clip_seconds < math.inf, "clip_seconds", self.clip_seconds, "positive")
         return self.clip_seconds
+
+
+def _listed(files: File | Sequence[File]) -> Sequence[File]:
+    return [files] if isinstance(files, str | PathLike) else files
 
 
 Model = File | Recognizer | nn.Module

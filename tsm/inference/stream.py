@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
-from tsm.config import NO_ACTION, require
+from tsm.config import require
 from tsm.data.plans import cut_views
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
@@ -30,18 +30,20 @@ class Stream:
         self,
         engine: Engine,
         info: ModelInfo,
-        interval: float,
-        top_k: int,
-        threshold: float,
-        smoothing: int | None,
+        top_k: int = 5,
+        threshold: float = 0.0,
+        smoothing: int | None = None,
     ) -> None:
         check_top_k(top_k)
         check_threshold(threshold)
         is_count = smoothing is None or (isinstance(smoothing, int) and smoothing >= 1)
         require(is_count, "smoothing", smoothing, "a positive number of steps")
+        interval = (info.clip_seconds or 0) / info.preprocessing.num_segments
         self.mode, self.interval = "causal" if engine.is_causal else "window", interval
         self._engine, self._info, self._top_k, self._threshold = engine, info, top_k, threshold
         self._transform = info.preprocessing.transform(engine.device)
+        # From the end of the time that a step speaks of, the middle of its clip, to its last frame.
+        self._lag = max(info.preprocessing.num_segments - 2, 0) * interval / 2
         steps_a_clip = info.preprocessing.num_segments if engine.is_causal else 1
         self._history: deque[Tensor] = deque(maxlen=smoothing or steps_a_clip)
         self._answer: Ranking = []
@@ -58,11 +60,10 @@ class Stream:
         """
         check_pixels("frame", frame, "pixels [H, W, 3]", dims=3)
         if time is None or self._pace.admits(time):
-            self._history.append(self._step(on_host(frame)))
-            probabilities = self._info.task.probabilities(torch.stack([*self._history]).mean(0))
+            probabilities = self._advance(self._prepare(on_host(frame)))
             self._answer = ranking(probabilities, self._info.classes, self._top_k)
             if (best := self._answer[0][1]) < self._threshold:
-                self._answer = [(NO_ACTION, 1 - best)]
+                self._answer = [(self._info.background, 1 - best)]
         return list(self._answer)
 
     def follow(
@@ -91,10 +92,15 @@ class Stream:
         self._history.clear()
         self._pace = Pace(self.interval)
 
-    def _step(self, frame: Tensor) -> Tensor:
-        steps, engine = self._info.preprocessing, self._engine
-        (clip,) = cut_views(frame[None], steps)
+    def _prepare(self, frame: Tensor) -> Tensor:
+        (clip,) = cut_views(frame[None], self._info.preprocessing)
         # A GPU takes a large frame in sooner than the host can shrink it.
-        clips = self._transform._at_once([clip if engine.device.type == "cuda" else clip.compact()])
-        logits, self._memory = engine.step(clips[0], self._memory, steps.num_segments)
-        return check_finite(logits[0].cpu())
+        is_quick = self._engine.device.type == "cuda"
+        return self._transform._at_once([clip if is_quick else clip.compact()])[0]
+
+    def _advance(self, frame: Tensor) -> Tensor:
+        """The probabilities after a model's input `[1, C, H, W]`."""
+        length = self._info.preprocessing.num_segments
+        logits, self._memory = self._engine.step(frame, self._memory, length)
+        self._history.append(check_finite(logits[0].cpu()))
+        return self._info.task.probabilities(torch.stack([*self._history]).mean(0))

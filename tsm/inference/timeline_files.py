@@ -3,36 +3,18 @@
 import html
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tsm.csv_text import as_csv
+from tsm.data.catalog.tools.elan import as_elan
 from tsm.files import write_file
 from tsm.inference.timeline import Segment, Timeline
-from tsm.inference.windows import Windows
 
 VERSION = 1
 TEXTS, PLOTS = (".json", ".csv", ".srt", ".vtt"), (".png", ".svg", ".pdf")
-SUFFIXES = (*TEXTS, *PLOTS, ".mp4")
+SUFFIXES = (*TEXTS, *PLOTS, ".eaf", ".mp4")
 WORD_JOINER = "\u2060"
-
-
-def write_timelines(
-    paths: list[Path],
-    video: str,
-    timeline: Timeline,
-    windows: Windows,
-    model: Any,
-    classes: list[str],
-) -> None:
-    copies = [path for path in paths if path.suffix.lower() == ".mp4"]
-    for path in paths:
-        if path not in copies:
-            write_timeline(path, video, timeline, windows.edges[-1])
-    for path in copies:  # last, as they take by far the longest
-        from tsm.inference.labelled_video import write_labelled_video
-
-        write_labelled_video(path, windows, timeline, model, classes)
 
 
 def write_timeline(path: Path, video: str, segments: Timeline, duration: float) -> None:
@@ -45,10 +27,22 @@ def write_timeline(path: Path, video: str, segments: Timeline, duration: float) 
         content = plot(title, segments, duration, suffix[1:])
     elif suffix == ".json":
         content = f"{as_json(video, segments)}\n".encode()
+    elif suffix == ".eaf":
+        content = as_elan(Path(video), segments, duration)
     elif suffix == ".csv":
         content = as_csv([Segment._fields, *map(_rounded, segments)])
     else:
         content = (_as_srt if suffix == ".srt" else _as_vtt)(segments).encode()
+    write_file(path, content)
+
+
+def write_joined(path: Path, timelines: Mapping[str, Timeline]) -> None:
+    """Of many videos: a JSON line each, or CSV with a further column."""
+    if path.suffix.lower() == ".json":
+        content = "".join(f"{as_json(*pair)}\n" for pair in timelines.items()).encode()
+    else:
+        rows = ((video, *_rounded(s)) for video, segments in timelines.items() for s in segments)
+        content = as_csv([("video", *Segment._fields), *rows])
     write_file(path, content)
 
 

@@ -37,13 +37,15 @@ class Windows:
         steps: Preprocessing,
         clip_seconds: float,
         device: torch.device,
+        span: tuple[float, float] | None = None,
     ) -> None:
         self.video, self.times, duration = open_timed(path)
         self.steps, self.length, self._device = steps, steps.num_segments, device
-        slots = self.length * max(1, duration / clip_seconds)
+        start, end = span or (0, duration)
+        slots = self.length * max(1, (end - start) / clip_seconds)
         if slots > MAX_FRAMES:
             raise ArgumentError(f"clip_seconds of {clip_seconds:g} is too short for {path}")
-        self.edges = np.linspace(0, duration, round(slots) + 1)
+        self.edges = np.linspace(start, end, round(slots) + 1)
         """Slot `i` lasts from `edges[i]` to `edges[i + 1]`."""
         self.middles = (self.edges[:-1] + self.edges[1:]) / 2
         self.gaps: list[tuple[float, float]] = []

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, logsigmoid
 
 from tsm.config import Average
 
@@ -13,6 +15,9 @@ from tsm.config import Average
 @dataclass(frozen=True)
 class Task:
     """One class holds in each clip."""
+
+    merit: ClassVar[str] = "mean_class_accuracy"
+    """The score by which training chooses an epoch."""
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return cross_entropy(logits, targets, label_smoothing=smoothing)
@@ -40,4 +45,45 @@ class Task:
         }
 
 
-ONE_CLASS = Task()
+@dataclass(frozen=True)
+class MultiLabel(Task):
+    """Each class holds or not on its own. A target is NaN where that is in doubt."""
+
+    merit = "mean_average_precision"
+
+    def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        smoothed = targets.nan_to_num() * (1 - smoothing) + smoothing / 2
+        known = (~targets.isnan()).to(logits.dtype)
+        return binary_cross_entropy_with_logits(logits, smoothed, known, reduction="sum") / len(
+            logits
+        )
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def mix(self, logits: Tensor, weights: Sequence[float]) -> Tensor:
+        terms = logsigmoid(torch.stack([logits, -logits])).movedim(1, -1)
+        holds, fails = (terms + torch.tensor(weights).log()).logsumexp(-1)
+        return holds - fails
+
+    def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
+        """The mean is over the classes that hold somewhere. F1 counts a probability over a half."""
+        precisions = [p for p in self.average_precisions(logits, labels) if p is not None]
+        said, holds = (logits > 0) & ~labels.isnan(), labels == 1
+        return {
+            "mean_average_precision": fmean(precisions or [0]),
+            "f1": (2 * (said & holds).sum() / (said.sum() + holds.sum()).clamp(1)).item(),
+        }
+
+    def average_precisions(self, logits: Tensor, labels: Tensor) -> list[float | None]:
+        """For each class; None for one that never holds. A NaN ranks last."""
+        from sklearn.metrics import average_precision_score  # slow to import
+
+        ranks = logits.nan_to_num(torch.finfo(logits.dtype).min).double()
+        return [
+            float(average_precision_score(truth[known], rank[known])) if truth.nansum() else None
+            for truth, rank, known in zip(labels.T, ranks.T, ~labels.isnan().T, strict=True)
+        ]
+
+
+ONE_CLASS, MULTI_LABEL = Task(), MultiLabel()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
@@ -53,7 +54,10 @@ def training_batches(
 def _order(dataset: VideoDataset, settings: TrainConfig, epoch: int) -> Iterable[int]:
     """It depends on the seed and the epoch alone."""
     if settings.balance:
-        labels = torch.tensor(dataset.labels)
+        labels = torch.as_tensor(np.array(dataset.labels))
+        if labels.dim() == 2:  # a clip counts as its rarest class, and "none" as one more
+            labels = torch.cat([labels, 1 - labels.amax(1, keepdim=True)], 1)
+            labels = (labels / labels.sum(0).clamp(1)).argmax(1)
         weights = (1 / labels.bincount())[labels].tolist()
         generator = torch.Generator().manual_seed(settings.seed + epoch)
         return WeightedRandomSampler(weights, len(dataset), generator=generator)

@@ -113,8 +113,9 @@ class Loop:
         results = {"loss": loss, "lr": self._step.lr, "clips_per_second": speed}
         is_due = epoch in (1, settings.epochs) or any(everyone(self._checkpoint_is_due))
         # On the videos of one class, a model that never gives another answer would be the best.
-        can_tell = len(record.info.classes) - len(self._absent_classes) > 1
-        merit = val["mean_class_accuracy"] if val and can_tell else 0.0
+        present = len(record.info.classes) - len(self._absent_classes)
+        can_tell = present > 1 or record.info.multi_label
+        merit = val[record.info.task.merit] if val and can_tell else 0.0
         record.end_epoch(
             self._step, {**results, "data_wait": wait.share, "val": val}, merit, is_due
         )

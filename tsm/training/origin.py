@@ -16,7 +16,7 @@ from tsm.progress import some
 
 MAY_CHANGE = (
     *("device", "data.root", "data.workers", "data.max_unreadable"),
-    *("train.checkpoint_seconds", "eval.crops", "eval.clips", "eval.size"),
+    *("train.checkpoint_seconds", "eval.crops", "eval.clips", "eval.size", "eval.iou"),
 )
 
 
@@ -53,23 +53,29 @@ def require_same_origin(
 
 
 def pack_videos(catalog: Catalog) -> bytes:
-    return zlib.compress(
-        json.dumps({"classes": catalog.classes, "splits": catalog.splits}).encode()
-    )
+    stored = {"classes": catalog.classes, "splits": catalog.splits, "extents": catalog.extents}
+    return zlib.compress(json.dumps(stored).encode())
 
 
 def unpack_videos(packed: bytes, listed: Catalog) -> Catalog:
     """The run's own classes and splits, in the place where `listed` lies."""
     stored = json.loads(zlib.decompress(packed))
     splits = {split: [Example(*row) for row in rows] for split, rows in stored["splits"].items()}
-    return replace(listed, classes=stored["classes"], splits=splits)
+    return replace(
+        listed, classes=stored["classes"], splits=splits, extents=stored.get("extents", {})
+    )
 
 
 def require_same_videos(folder: Path, kept: Catalog, listed: Catalog) -> list[Example]:
     """Only videos without a file may differ, as training skips them. Returns the new rows."""
-    has_splits = len(listed.labelled_splits()) > 1  # or else the run made them
+    given = listed.labelled_splits().keys()
+
+    def source(split: str) -> str:
+        """The run may have made its validation split, or both, out of one."""
+        return split if split in given else next(iter(given))
+
     before, now = (
-        Counter((has_splits and split, row) for split, rows in splits.items() for row in rows)
+        Counter((source(split), row) for split, rows in splits.items() for row in rows)
         for splits in (kept.splits, listed.labelled_splits())
     )
     missing = kept.missing() | listed.missing()

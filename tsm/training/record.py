@@ -129,8 +129,8 @@ class Record:
 
     def _draw_curves(self, results: dict[str, Any]) -> None:
         scalars = {f"train/{name}": value for name, value in results.items() if name != "val"}
-        for name in ("top1", "top5", "mean_class_accuracy") if results["val"] else ():
-            scalars[f"val/{name}"] = results["val"][name]
+        val = results["val"] or {}
+        scalars |= {f"val/{name}": score for name, score in val.items() if type(score) is float}
         self._curves.add(self.epoch, scalars)
 
 

@@ -17,11 +17,13 @@ def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Vi
     return open_reader(local_path(path), decoder)
 
 
-def open_timed(path: str | os.PathLike[str]) -> tuple[Video, np.ndarray, float]:
+def open_timed(
+    path: str | os.PathLike[str], decoder: Decoder = "pyav"
+) -> tuple[Video, np.ndarray, float]:
     """A video, the time of each frame and its duration."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"video must be a file's path here, not {type(path).__name__}")
-    video = open_video(path)
+    video = open_video(path, decoder=decoder)
     if video.times is None or video.duration is None:
         raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
     return video, video.times, video.duration

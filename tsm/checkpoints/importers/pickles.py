@@ -1,15 +1,15 @@
 """Reads the peers' pickled files as plain data. Nothing that a file names is imported or called."""
 
 import pickle
+import struct
 import textwrap
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
 
 from tsm.errors import TSMError
 
@@ -18,6 +18,22 @@ _NUMPY = {
     "numpy.ndarray",
     *(f"numpy.{core}.multiarray.scalar" for core in ("core", "_core")),
     *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
+}
+_OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGES = {
+    f"{name}Storage": getattr(torch, {"Byte": "uint8", "Char": "int8"}.get(name, name.lower()))
+    for name in (
+        "BFloat16",
+        "Bool",
+        "Byte",
+        "Char",
+        "Double",
+        "Float",
+        "Half",
+        "Int",
+        "Long",
+        "Short",
+    )
 }
 
 
@@ -62,16 +78,68 @@ def read_checkpoint(path: Path) -> dict[Any, Any]:
 
 def _read_torch(path: Path) -> object:
     """Objects, such as NumPy learning rates and MMEngine's logs, are training state: skip them."""
-    names = set(_NUMPY)
-    if zipfile.is_zipfile(path):
-        names.update(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    else:
-        with path.open("rb") as file:  # in the old format, three pickles come before the content
-            names.update(*(get_globals_in_pkl(file) for _ in range(4)))
-        names -= _get_allowed_globals().keys()
+    if not zipfile.is_zipfile(path):
+        return _read_old_torch(path)
+    names = {*_NUMPY, *torch.serialization.get_unsafe_globals_in_checkpoint(path)}
     stand_ins = [(_Mapping if name.lower().endswith("dict") else _Record, name) for name in names]
     with torch.serialization.safe_globals(list(stand_ins)), path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)
+
+
+class _View(_Record):
+    """Stands in for a tensor: its storage's key, its offset, its shape and its strides."""
+
+
+class _OldTorchUnpickler(pickle.Unpickler):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, encoding="utf-8")
+        self.dtypes: dict[str, torch.dtype] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name.startswith("_rebuild_tensor"):
+            return _View
+        if name == "_rebuild_parameter":
+            return lambda view, *_: view
+        return _STORAGES.get(name, _Mapping if name.lower().endswith("dict") else _Record)
+
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] != "storage":
+            return _Record
+        _, dtype, key, _, _, *window = saved
+        if any(window):
+            raise ValueError("it is from before PyTorch 0.4")
+        self.dtypes[key] = dtype
+        return key
+
+
+def _read_old_torch(path: Path) -> object:
+    """The format before PyTorch 1.6, for which torch 2.16 has no safe reader.
+
+    Its pickles are a magic number, a version, the system, the content and the storages' keys. Each
+    storage follows as a count and the values.
+    """
+    with path.open("rb") as file:
+        if _OldTorchUnpickler(file).load() != _OLD_TORCH_MAGIC:
+            raise ValueError("it does not begin as one")
+        for _ in range(2):
+            _OldTorchUnpickler(file).load()
+        content, storages = (unpickler := _OldTorchUnpickler(file)).load(), {}
+        for key in _OldTorchUnpickler(file).load():
+            dtype = unpickler.dtypes[key]
+            size = struct.unpack("<Q", file.read(8))[0] * dtype.itemsize
+            if size > path.stat().st_size - file.tell():
+                raise ValueError("it is cut short")
+            storages[key] = torch.empty(size // dtype.itemsize, dtype=dtype)
+            file.readinto(storages[key].view(torch.uint8).numpy().data)
+
+    def filled(value: Any, depth: int) -> object:
+        if isinstance(value, _View):
+            key, offset, shape, strides, *_ = value.arguments
+            return storages[key].as_strided(shape, strides, offset)
+        is_open = isinstance(value, dict) and depth
+        return {k: filled(v, depth - 1) for k, v in value.items()} if is_open else value
+
+    return filled(content, depth=2)
 
 
 class _PaddleUnpickler(pickle.Unpickler):
