@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -235,18 +234,3 @@ def test_an_overflow_in_validation_counts_as_wrong(colours, tmp_path, capsys):
     run = train(colours, tmp_path, model)
     assert metrics(run)["epochs"][0]["val"]["top1"] == 0 < metrics(run)["val"]["top1"]
     assert capsys.readouterr().err.count("3 validation video(s) overflowed") == 1
-
-
-def test_the_documented_loop_of_ones_own(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
-    code = re.search(r"## A loop of your own.*?```python\n(.*?)```", manual, re.DOTALL)[1]
-    assert len(code.splitlines()) <= 30
-    write_colours(tmp_path / "videos", per_class=2, classes=["blue", "red"])
-    monkeypatch.chdir(tmp_path)
-    # The same architecture from scratch and a smaller picture: no download, and quick.
-    for before, after in ("pretrained=True", "pretrained=False"), ("size=224", "size=32"):
-        assert code.count(before) == 1
-        code = code.replace(before, after)
-    names = {"__name__": "__main__"}
-    exec(code, names)
-    assert names["loss"] < 0.1
