@@ -27,11 +27,11 @@ def col2im_reference(cols: Tensor, geometry: Geometry, nhwc: bool) -> Tensor:
     planes = cols.permute(0, 3, 4, 5, 1, 2).flatten(4, 5).flatten(2, 3).flatten(0, 1)
     padded = nn.functional.fold(
         planes.to(sum_dtype(cols.dtype)),
-        output_size=(down.padded, across.padded),
+        output_size=(down.padded(), across.padded()),
         kernel_size=(down.taps, across.taps),
         dilation=(down.dilation, across.dilation),
         stride=(down.stride, across.stride),
-    ).reshape(cols.shape[0], cols.shape[3], down.padded, across.padded)
+    ).reshape(cols.shape[0], cols.shape[3], down.padded(), across.padded())
     x = padded.narrow(2, down.before, down.pixels).narrow(3, across.before, across.pixels)
     memory_format = torch.channels_last if nhwc else torch.contiguous_format
     return x.to(cols.dtype).contiguous(memory_format=memory_format)

@@ -29,13 +29,13 @@ class Axis(NamedTuple):
     before: int
     after: int
 
-    @property
     def padded(self) -> int:
+        """Not a property, which torch 2.10 cannot compile."""
         return self.before + self.pixels + self.after
 
     @property
     def windows(self) -> int:
-        return (self.padded - self.span()) // self.stride + 1
+        return (self.padded() - self.span()) // self.stride + 1
 
     def span(self, windows: int = 1) -> int:
         """The pixels from the first tap of some neighbouring windows to the last."""
@@ -81,10 +81,10 @@ def checked_geometry(
     )
     geometry = [pair[side] for side in (0, 1) for pair in pairs]
     down, across = axes(geometry)
-    if down.span() > down.padded or across.span() > across.padded:
+    if down.span() > down.padded() or across.span() > across.padded():
         raise ArgumentError(
             f"kernel_size={kernel_size} with dilation={dilation} does not fit "
-            f"an image that is {down.padded}x{across.padded} with its padding"
+            f"an image that is {down.padded()}x{across.padded()} with its padding"
         )
     return geometry
 
@@ -106,7 +106,7 @@ def shared_pack(images: Tensor, cols: Tensor, across: Axis) -> int:
 
 def extent(images: Tensor, cols: Tensor, down: Axis, across: Axis) -> int:
     """A bound on the kernels' indices, which may lie in the padding."""
-    padded = images.shape[0] * images.shape[1] * down.padded * across.padded
+    padded = images.shape[0] * images.shape[1] * down.padded() * across.padded()
     return max(cols.numel(), padded, *down, *across)
 
 
