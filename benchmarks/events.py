@@ -91,9 +91,8 @@ def main() -> None:
 
     run = train("windows", "--data.window", "auto")
     metrics = json.loads((run / "metrics.json").read_bytes())
-    print(
-        "| Model | F1 | Precision | Recall | False alarms an hour | mAP |\n|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Model | F1 | Precision | Recall | False alarms an hour | mAP |")
+    print("|---|--:|--:|--:|--:|--:|")
     show("Windows", metrics["events"])
     show("Windows, live", metrics["live_events"])
     if args.tune:

@@ -10,6 +10,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from tests.ops import emulator
+from tsm import cache_folder
 from tsm.ops import _dispatch
 from tsm.ops._runtime import Kernel
 from tsm.ops.resnet import _batch_norm_launch
@@ -51,6 +52,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU and CuPy")
     if item.get_closest_marker("huge") and torch.cuda.mem_get_info()[1] < 30e9:
         pytest.skip("needs 30 GB of GPU memory")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """No test fills or empties the real cache of decoded frames."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache_folder, "user_cache_path", lambda name: folder)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ PACKAGE = Path(__file__).parents[1] / "tsm"
 
 # A part may import itself and the parts on the lines above its own.
 LAYERS = [
-    {"errors", "csv_text"},
+    {"errors", "csv_text", "startup", "stopwatch"},
     {"config", "files", "fonts"},
-    {"device", "ops", "video"},
+    {"cache_folder", "device", "ops", "video"},
     {"distributed"},
     {"progress"},
     {"data", "models"},

@@ -10,6 +10,7 @@ from tsm.errors import TSMError
 
 if TYPE_CHECKING:
     from tsm import data, ops
+    from tsm.cache_folder import clear_cache
     from tsm.checkpoints.importers.importing import import_checkpoint
     from tsm.checkpoints.own_model import save
     from tsm.checkpoints.transfer import transfer
@@ -35,6 +36,7 @@ __all__ = [
     "TemporalShift",
     "add_shift",
     "calibrate",
+    "clear_cache",
     "crossval",
     "data",
     "evaluate",
@@ -59,6 +61,7 @@ _HOMES = {
     "TemporalShift": "tsm.ops",
     "add_shift": "tsm.models.shift",
     "calibrate": "tsm.evaluation.calibration",
+    "clear_cache": "tsm.cache_folder",
     "crossval": "tsm.training.crossval",
     "evaluate": "tsm.evaluation.evaluate",
     "export": "tsm.inference.export",

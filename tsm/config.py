@@ -202,6 +202,10 @@ class DataConfig:
     """folder, or a table's column. Videos that share it stay on one side of a split."""
     max_unreadable: float = 0.1
     """Training skips missing and unreadable videos, and stops when over this share have failed."""
+    cache: bool | str = "auto"
+    """Keep decoded frames on the disk: true, false, a folder, or auto if decoding is slow."""
+    cache_gb: float = 50.0
+    """The most gigabytes that the cache may take."""
     decoder: Decoder = "pyav"
     """The library that decodes video."""
     workers: int | None = None
@@ -219,6 +223,8 @@ class DataConfig:
         require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
         require_within("data.workers", self.workers, 0, MAX_WORKERS)
+        require(self.cache != "", "data.cache", "", "auto, true, false or a folder")
+        require_within("data.cache_gb", self.cache_gb, 0)
         if self.window != "auto":
             require_within("data.window", self.window, 0.01, 3600)
         require_within("data.frame_rate", self.frame_rate, 0.001, 10_000)

@@ -9,9 +9,11 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedWriter
+from itertools import count
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -22,6 +24,7 @@ OWN_FILES = ".tsm-*"
 PARTIAL_FILES = ".tsm-*.partial"
 SCRATCH_FOLDERS = "tsm-indexes-*"
 LOCK_FILE = ".tsm-lock"
+POLL_SECONDS = 0.2
 
 # The system's locks keep processes apart, and these entries keep threads apart.
 _held: dict[tuple[int, Path], object] = {}
@@ -89,14 +92,23 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out. Makes `folder` if need be, and removes it again if it is left empty."""
+def locked(folder: Path, on_waiting: Callable[[], None] | None = None) -> Iterator[None]:
+    """Keeps other runs out. Makes `folder` if need be, and removes it again if it is left empty.
+
+    With `on_waiting` it waits for its turn, and calls that once if it has to.
+    """
     with ExitStack() as ending:
         try:
             if not folder.exists():
                 ending.callback(_remove_if_empty, folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            ending.enter_context(_holding(folder / LOCK_FILE))
+            for attempt in count():
+                with suppress(*[BlockingIOError] * bool(on_waiting)):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    ending.enter_context(_holding(folder / LOCK_FILE))
+                    break
+                if on_waiting and not attempt:
+                    on_waiting()
+                time.sleep(POLL_SECONDS)
         except BlockingIOError:
             raise TSMError(f"another run is at work in {folder}; choose another folder") from None
         except OSError as error:

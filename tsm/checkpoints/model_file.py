@@ -1,6 +1,7 @@
 """The model file: weights in safetensors, with all that is needed to use them in its metadata."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tsm.checkpoints.thresholds import Mode, Rule
 from tsm.config import (
@@ -79,13 +81,18 @@ def storable(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def load_model(path: Path, model: nn.Module | None = None) -> tuple[nn.Module, ModelInfo]:
-    """Loads a model file or a run folder's, into `model` or into the network that it describes."""
+def load_model(
+    path: Path, model: nn.Module | None = None, draws: bool = False
+) -> tuple[nn.Module, ModelInfo]:
+    """Loads a model file or a run folder's, into `model` or into the network that it describes.
+
+    With `draws`, that uses up the random numbers that a new network does, as seeded runs expect.
+    """
     if path.is_dir():
         path = path / MODEL_FILE
     weights, info = _read(path)
     if model is None:
-        model = _build(path, info)
+        model = _build(path, info, draws)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -164,14 +171,24 @@ def _check_architecture(info: ModelInfo) -> None:
             raise ArgumentError(f"{source} not match the network: {name} is {given!r}, not {size}")
 
 
-def _build(path: Path, info: ModelInfo) -> TSM:
+class _Undrawn(TorchFunctionMode):
+    """Skips drawing weights at random, which is most of the time that building a network takes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def _build(path: Path, info: ModelInfo, draws: bool) -> TSM:
     if info.architecture is None:
         raise TSMError(
             f"{path} was trained with a module of your own; load it with tsm.load(path, model=...)"
         )
     try:
         # Spelt out, so that a file cannot set it and make us fetch or open other weights.
-        model = TSM(**info.architecture, pretrained=False)
+        with nullcontext() if draws else _Undrawn():
+            model = TSM(**info.architecture, pretrained=False)
     except (OverflowError, TypeError, ValueError) as error:
         raise TSMError(f"cannot build the network that {path} describes: {error}") from None
     model.mean, model.std = tuple(info.preprocessing.mean), tuple(info.preprocessing.std)

@@ -23,7 +23,7 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
     """
     is_list = not isinstance(classes, str) and 0 < len(classes) == len(set(classes))
     require(is_list, "classes", classes, "a list of distinct names")
-    loaded, info = load_model(Path(path))
+    loaded, info = load_model(Path(path), draws=True)
     source = cast(TSM, loaded)
     arguments = inherited_arguments(source)
     allowed = arguments.keys() - {"backbone"} | {"fused"}

@@ -20,6 +20,7 @@ from tsm.config import (
     recipes,
 )
 from tsm.errors import masked
+from tsm.startup import starting
 
 if TYPE_CHECKING:
     from tsm.inference.recognizer import Recognizer
@@ -39,9 +40,10 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 
 def load_recognizer(arguments: Namespace) -> "Recognizer":
-    from tsm.inference.recognizer import as_recognizer
-
     device, precision = arguments.get("device", "auto"), arguments.get("precision", "auto")
+    with starting(device):
+        from tsm.inference.recognizer import as_recognizer
+
     recognizer = as_recognizer(
         arguments.MODEL, device, precision, {}, arguments.get("model.fused", True)
     )

@@ -5,6 +5,7 @@ import json
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_scoring_arguments, scoring_options
+from tsm.startup import starting
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,10 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = scoring_options(arguments, "out", "false_alarms_per_hour")
-
-    from tsm.distributed import rank
-    from tsm.evaluation.calibration import calibrate
-    from tsm.evaluation.metrics import describe_events
+    with starting(options["config"].device):
+        from tsm.distributed import rank
+        from tsm.evaluation.calibration import calibrate
+        from tsm.evaluation.metrics import describe_events
 
     results = calibrate(arguments.MODEL, arguments.DATA, **options)
     lines = [*map(describe_events, results.values()), f"Wrote {arguments.out}"]

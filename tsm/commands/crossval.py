@@ -7,6 +7,7 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_training_arguments, training_options
+from tsm.startup import starting
 
 SHOWN = (
     *("top1", "mean_class_accuracy", "mean_average_precision", "roc_auc"),
@@ -23,9 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     options = training_options(arguments)
     options |= {"folds": arguments.folds} if "folds" in arguments else {}
-
-    from tsm.distributed import rank
-    from tsm.training.crossval import crossval
+    with starting(options["config"].get("device")):
+        from tsm.distributed import rank
+        from tsm.training.crossval import crossval
 
     results = crossval(arguments.DATA, **options)
     if rank() == 0:

@@ -6,6 +6,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_scoring_arguments, scoring_options
 from tsm.config import EvalConfig
+from tsm.startup import starting
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,10 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = scoring_options(arguments, "events", "live", "ensemble", "out")
-
-    from tsm.distributed import rank
-    from tsm.evaluation.evaluate import evaluate
-    from tsm.evaluation.metrics import describe_events, describe_scores
+    with starting(options["config"].device):
+        from tsm.distributed import rank
+        from tsm.evaluation.evaluate import evaluate
+        from tsm.evaluation.metrics import describe_events, describe_scores
 
     scores, lines = evaluate(arguments.MODEL, arguments.DATA, **options), []
     if scores.keys() & {"top1", "mean_average_precision"}:

@@ -5,6 +5,7 @@ from jsonargparse import ArgumentParser, Namespace
 from tsm.commands import add_model_arguments, load_recognizer, report
 from tsm.errors import TSMError
 from tsm.files import new_file
+from tsm.startup import starting
 
 OPTIONS = "threshold", "out", "scores", "label_studio", "frame_rate"
 
@@ -31,7 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from tsm.inference.timeline_files import SUFFIXES, as_json, clock
+    with starting(arguments.get("device")):
+        from tsm.inference.timeline_files import SUFFIXES, as_json, clock
 
     for name in arguments.get("out") or ():  # before the model is loaded
         new_file(name, *SUFFIXES)

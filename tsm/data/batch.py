@@ -54,6 +54,8 @@ class Clip:
         top, left, height, width, mirror = self.view
         frames = self.frames[:, top : top + height, left : left + width]
         if height * width > MAX_SURPLUS * self.size**2:
+            # torch's own copy would start a team of threads in each of a recording's threads.
+            frames = torch.from_numpy(np.ascontiguousarray(frames.numpy()))
             frames = resize(frames, self.size).permute(0, 2, 3, 1)
         return replace(
             self, frames=frames, view=View(0, 0, frames.shape[1], frames.shape[2], mirror)

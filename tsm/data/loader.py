@@ -12,31 +12,39 @@ from torch.utils.data import DataLoader, Dataset
 
 from tsm.config import Decoder
 from tsm.data.batch import Batch, Clip, pack
+from tsm.data.cache import Cache
 from tsm.data.plans import Plan, Stretch
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.skipping import Failure
-from tsm.data.workers import MAX_DEFAULT_WORKERS, allowed_cpus, in_threads, start_steadfast
+from tsm.data.workers import start_steadfast, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import scratch_folder
 from tsm.video.readers import open_reader
+from tsm.video.threads import in_threads
 from tsm.video.video import Video
 
 # A shorter stretch would not repay opening the file. A longer one would wait in memory.
-STRETCH_FRAMES = 8, 64
+STRETCH_FRAMES = 8, 32
 
 
 class Decoding:
     """Opens plans' videos. With `shares`, workers keep the indexes of long ones for each other."""
 
-    def __init__(self, decoder: Decoder = "pyav", shares: bool = True) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder = "pyav", shares: bool = True, threads: int = 1) -> None:
+        self._decoder, self._threads = decoder, threads
+        self.cache: Cache | None = None
         weakref.finalize(self, (ending := ExitStack()).close)
         self._index_folder = ending.enter_context(scratch_folder()) if shares else None
 
     def open(self, video: Path | Video) -> Video:
         if isinstance(video, Video):
             return video
-        return open_reader(video, self._decoder, self._index_folder)
+        return self.cache.open(video, self.open_source) if self.cache else self.open_source(video)
+
+    def open_source(self, path: Path) -> Video:
+        video = open_reader(path, self._decoder, self._index_folder)
+        video.threads = self._threads
+        return video
 
     def __call__(self, plan: Plan) -> Iterator[Clip]:
         return plan.cut(self.open(plan.video))
@@ -113,19 +121,14 @@ def _as_it_is(loaded: object) -> object:
     return loaded
 
 
-def load_recording(video: Video, numbers: list[int], steps: Preprocessing) -> Iterator[Batch]:
-    """The frames at ascending `numbers`, each as a clip. Threads share them out at key frames.
-
-    Threads start at once, in any program, and one file's decoding hardly needs the interpreter.
-    """
-    threads, (fewest, most) = min(allowed_cpus(), MAX_DEFAULT_WORKERS), STRETCH_FRAMES
-    length = min(max(len(numbers) // threads, fewest), most)
-    stretches: list[list[int]] = [[]]
-    for run in video.runs(numbers):
-        if len(stretches[-1]) >= length:
-            stretches.append([])
-        stretches[-1] += run
-    plans = (Stretch(video, steps, numbers=stretch) for stretch in stretches)
+def load_recording(
+    video: Video, numbers: list[int], steps: Preprocessing, device: torch.device
+) -> Iterator[Batch]:
+    """The frames at ascending `numbers`, each as a clip. Threads share them out at key frames."""
+    threads, (fewest, most) = threads_for(1, None), STRETCH_FRAMES
+    # Several turns for each thread, so that they end together.
+    length = min(max(len(numbers) // (8 * threads), fewest), most)
+    plans = (Stretch(video, steps, numbers=part) for part in video.stretches(numbers, length))
     clips = in_threads(Decoding(shares=False), plans, threads, ahead=2 * most)
     while batch := list(islice(clips, fewest)):
-        yield pack(batch)
+        yield pack(batch, pinned=device.type == "cuda")

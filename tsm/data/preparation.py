@@ -15,7 +15,7 @@ from tsm.config import QUALITY, SHORT_SIDE, ConfigSource, load_config
 from tsm.data.catalog.listing import Catalog, prepared_name
 from tsm.data.catalog.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
 from tsm.data.catalog.sources import read_catalog
-from tsm.data.workers import map_unordered
+from tsm.data.workers import map_unordered, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, locked, remove_leftovers
 from tsm.progress import ProgressBar, say
@@ -86,6 +86,7 @@ class Preparation:
         sizes = dict(map_unordered(self._stale_bytes, names, workers, chunk=256))
         self.pending = {name: size for name in names if (size := sizes[name]) is not None}
         """The videos to write, and the bytes of their sources."""
+        self._bytes = sum(self.pending.values()) or 1
         self.up_to_date = len(names) - len(self.pending)
 
     def estimate_bytes(self) -> int:
@@ -141,6 +142,7 @@ class Preparation:
         try:
             with open_video(source) as video:
                 _refuse_flow(video)
+                video.threads = threads_for(self.pending[name] / self._bytes, self._workers)
                 write_prepared(target, video, self._encoding, stamp)
         except VideoError as error:
             # An outdated copy must not pass for the video. That of a vanished one is all there is.

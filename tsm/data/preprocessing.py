@@ -82,6 +82,12 @@ class Preprocessing:
         return self.num_segments * max(self.flow_fields, 1)
 
     @property
+    def short_side(self) -> int:
+        """The least to which frames may be shrunk."""
+        left, top, right, bottom = self.region or (0, 0, 1, 1)
+        return round(self.size / self.crop_scale / min(right - left, bottom - top))
+
+    @property
     def clip_bytes(self) -> int:
         return self.pictures * self.size**2 * 3
 

@@ -9,14 +9,11 @@ import shutil
 import signal
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
 from multiprocessing import resource_tracker
 from pathlib import Path
-from queue import Queue
 from typing import Any, TypeVar
 
 import torch
@@ -143,6 +140,7 @@ def map_unordered(
         num_workers=workers,
         worker_init_fn=_start_tidy_worker,
         in_order=not workers,
+        generator=torch.Generator(),  # or a seeded run would depend on whether this was called
     )
     with explaining_deaths():
         for results in pool:
@@ -151,41 +149,10 @@ def map_unordered(
             yield from results
 
 
-def in_threads(
-    work: Callable[[Item], Iterator[Result]], items: Iterable[Item], threads: int, ahead: int
-) -> Iterator[Result]:
-    """Each item's results in turn. `threads` items are under way, each up to `ahead` results."""
-    stop = threading.Event()
-
-    def fill(item: Item, results: Queue[Any]) -> None:
-        try:
-            for result in work(item):
-                results.put(result)
-                if stop.is_set():
-                    break
-        except Exception as error:  # raised again in the thread that takes the results
-            results.put(error)
-        results.put(None)
-
-    def start(item: Item) -> Iterator[Any]:
-        results: Queue[Any] = Queue(ahead)
-        threading.Thread(target=fill, args=(item, results), daemon=True).start()
-        return iter(results.get, None)
-
-    waiting = map(start, items)
-    started = deque(islice(waiting, threads))
-    try:
-        while started:
-            for result in started[0]:
-                if isinstance(result, Exception):
-                    raise result
-                yield result
-            started.popleft()
-            started.extend(islice(waiting, 1))
-    finally:
-        stop.set()
-        for results in () if sys.is_finalizing() else started:
-            deque(results, maxlen=0)  # a thread that waits for room can then end
+def threads_for(share: float, workers: int | None) -> int:
+    """For a worker's video that is this share of all the work, so that it does not finish last."""
+    cpus = min(allowed_cpus(), MAX_DEFAULT_WORKERS) if workers is None else workers
+    return max(min(round(2 * share * cpus), cpus), 1)
 
 
 @contextmanager

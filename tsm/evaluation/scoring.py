@@ -37,12 +37,14 @@ class Scorer:
         device: torch.device,
         batch_size: int,
         skipped: Skipped,
+        decoding: Decoding | None = None,
     ) -> None:
         steps = info.preprocessing
         if protocol.size:
             steps = replace(steps, size=protocol.size, three_crop_size=None)
         self._info, self._examples, self._skipped = info, catalog.splits[split], skipped
-        self._average, self._decoding = protocol.average or steps.average, Decoding(config.decoder)
+        self._average = protocol.average or steps.average
+        self._decoding = decoding or Decoding(config.decoder)
         self._about: dict[str, Any] = {"task": info.task, "background": info.background}
         if split in catalog.labelled_splits():
             self._examples, labels = labelled_clips(catalog, split, info.classes, config)

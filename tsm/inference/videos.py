@@ -14,9 +14,10 @@ from tsm.data.loader import Decoding, Loader
 from tsm.data.plans import Views
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.skipping import Failure
-from tsm.data.workers import default_workers, explaining_deaths
+from tsm.data.workers import default_workers, explaining_deaths, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.inference.engine import check_finite
+from tsm.stopwatch import waited_for
 from tsm.video.in_memory import InMemory
 from tsm.video.readers import local_path
 
@@ -51,7 +52,7 @@ class VideoPass:
     def run(self, network: Network) -> Iterator[Tensor | Failure]:
         """For each plan in turn, the outputs `[views, ...]` on the host, or why there are none."""
         with explaining_deaths():
-            for batch, outcomes in self._loader:
+            for batch, outcomes in waited_for(self._loader):
                 clips = self._transform(batch)[0].split(self._batch_size) if batch else ()
                 outputs = torch.cat([*map(network, clips)]).cpu() if clips else torch.empty(0)
                 videos = iter(outputs.split([n for n in outcomes if isinstance(n, int)] or 1))
@@ -72,7 +73,8 @@ def run_on_videos(
         return
     if not all(isinstance(plan.video, Path) for plan in valid):
         workers = 0  # pixels would have to travel there and back
-    decoding = Decoding(shares=len({plan.video for plan in valid}) < len(valid))
+    threads = threads_for(1, None) if len(valid) <= BATCH_SIZE else 1  # too few for workers
+    decoding = Decoding(shares=len({plan.video for plan in valid}) < len(valid), threads=threads)
     outputs = VideoPass(valid, decoding, device, workers, tolerated=TSMError).run(network)
     for plan in plans:
         if isinstance(output := plan if isinstance(plan, TSMError) else next(outputs), Failure):

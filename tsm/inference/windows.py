@@ -80,7 +80,7 @@ class Windows:
     def _frames(self) -> Iterator[tuple[Tensor, int]]:
         shown = np.searchsorted(self.times, self.middles + _NUDGE) - 1
         transform = self.steps.transform(self._device)
-        for batch in load_recording(self.video, shown.tolist(), self.steps):
+        for batch in load_recording(self.video, shown.tolist(), self.steps, self._device):
             yield from zip(transform(batch)[0], batch.boxes["label"], strict=True)
 
     def _note_gap(self, first: int, stop: int) -> None:

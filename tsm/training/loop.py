@@ -17,16 +17,17 @@ from tsm.evaluation.metrics import Scores, describe_scores
 from tsm.evaluation.scoring import Scorer
 from tsm.inference.engine import Engine
 from tsm.progress import ProgressBar, say
+from tsm.stopwatch import WAITING, Stopwatch, phase
 from tsm.training.batches import training_batches
 from tsm.training.record import Record
 from tsm.training.run_folder import CHECKPOINT_FILE
 from tsm.training.step import TrainingStep
 from tsm.training.stopping import deferred_signals, explaining_batch_norm
-from tsm.training.waiting import WaitMeter
+from tsm.training.waiting import TRAINING, VALIDATION, WaitMeter
 from tsm.video.video import PREPARED_SUFFIX
 
-PREPARE = "Run `tsm prepare DATA OUT` once, and train on OUT."
-FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or a smaller --short_side."
+DECODE_ONCE = "Give --data.cache true, or run `tsm prepare DATA OUT` once and train on OUT."
+FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or smaller frames."
 # Checking that the loss is finite waits for the GPU, so not every step does.
 CHECK_STEPS = 100
 
@@ -46,6 +47,7 @@ class Loop:
         skipped: Skipped,
         config: Config,
         record: Record,
+        stopwatch: Stopwatch,
     ) -> None:
         self._validation, self._transform = validation, transform
         self._skipped, self._record = skipped, record
@@ -66,8 +68,9 @@ class Loop:
         self._batches = training_batches(
             dataset, settings, config.data.workers, device, skipped, record.epoch, record.steps
         )
-        is_prepared = dataset.paths[0].suffix == PREPARED_SUFFIX
-        self._wait = WaitMeter(device, FEED_FASTER if is_prepared else PREPARE)
+        is_decoded = dataset.paths[0].suffix == PREPARED_SUFFIX or dataset._decoding.cache
+        self._stopwatch = stopwatch
+        self._wait = WaitMeter(device, stopwatch, FEED_FASTER if is_decoded else DECODE_ONCE)
 
     def run(self) -> None:
         with deferred_signals() as check_stop, explaining_deaths(), explaining_batch_norm():
@@ -100,14 +103,22 @@ class Loop:
     def _run_epoch(self, epoch: int, steps: Iterator[Step], check_stop: Callable[[], None]) -> None:
         record, settings, wait = self._record, self._settings, self._wait
         title = f"epoch {epoch}/{settings.epochs}"
-        with ProgressBar(title, self._clips, record.clips) as bar:
+        before, clips_before = self._stopwatch.seconds(), record.clips
+        with phase(TRAINING), ProgressBar(title, self._clips, record.clips) as bar:
             self._train_on(wait.watch(islice(steps, self._steps - record.steps)), bar)
+            loss = record.mean_loss(self._step)
         if not record.clips:
             raise TSMError(
                 "none of an epoch's videos could be read; `tsm inspect` lists the causes"
             )
-        loss, speed = record.mean_loss(self._step), bar.clips_per_second * processes()
-        val = self._validate(check_stop)
+        with phase(VALIDATION):
+            val = self._validate(check_stop)
+        wait.judge()
+        # Of the whole epoch, since the loader runs ahead during validation.
+        after = self._stopwatch.seconds()
+        seconds = sum(after.values()) - sum(before.values())
+        speed = (record.clips - clips_before) * processes() / seconds
+        waiting = (after.get(WAITING, 0) - before.get(WAITING, 0)) / seconds
         self._skipped.merge(everyone(lambda: self._skipped))
         record.metrics["skipped"] = len(self._skipped)
         results = {"loss": loss, "lr": self._step.lr, "clips_per_second": speed}
@@ -116,10 +127,8 @@ class Loop:
         present = len(record.info.classes) - len(self._absent_classes)
         can_tell = present > 1 or record.info.multi_label
         merit = val[record.info.task.merit] if val and can_tell else 0.0
-        record.end_epoch(
-            self._step, {**results, "data_wait": wait.share, "val": val}, merit, is_due
-        )
-        line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {wait.share:.0%} waiting for data"
+        record.end_epoch(self._step, {**results, "data_wait": waiting, "val": val}, merit, is_due)
+        line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {waiting:.0%} waiting for data"
         say(line if val is None else f"{line}; val {describe_scores(val, self._absent_classes)}")
 
     def _train_on(self, steps: Iterable[Step], bar: ProgressBar) -> None:

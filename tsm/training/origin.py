@@ -15,7 +15,7 @@ from tsm.errors import TSMError
 from tsm.progress import some
 
 MAY_CHANGE = (
-    *("device", "data.root", "data.workers", "data.max_unreadable"),
+    *("device", "data.root", "data.workers", "data.max_unreadable", "data.cache", "data.cache_gb"),
     *("train.checkpoint_seconds", "eval.crops", "eval.clips", "eval.size", "eval.iou"),
 )
 
@@ -61,9 +61,11 @@ def unpack_videos(packed: bytes, listed: Catalog) -> Catalog:
     """The run's own classes and splits, in the place where `listed` lies."""
     stored = json.loads(zlib.decompress(packed))
     splits = {split: [Example(*row) for row in rows] for split, rows in stored["splits"].items()}
-    return replace(
-        listed, classes=stored["classes"], splits=splits, extents=stored.get("extents", {})
-    )
+    extents = {
+        split: {name: (start, end) for name, (start, end) in own.items()}
+        for split, own in stored.get("extents", {}).items()
+    }
+    return replace(listed, classes=stored["classes"], splits=splits, extents=extents)
 
 
 def require_same_videos(folder: Path, kept: Catalog, listed: Catalog) -> list[Example]:

@@ -12,6 +12,7 @@ from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
 from tsm.distributed import everyone, first_only, rank
 from tsm.errors import TSMError
 from tsm.files import write_file
+from tsm.stopwatch import phase
 from tsm.training.checkpoint import read_checkpoint, write_checkpoint
 from tsm.training.curves import Curves
 from tsm.training.run_folder import CHECKPOINT_FILE, write_metrics
@@ -61,6 +62,7 @@ class Record:
             )
         return loss
 
+    @phase("saving")
     def end_epoch(
         self, step: TrainingStep, results: dict[str, Any], accuracy: float, checkpoint: bool
     ) -> None:
@@ -76,6 +78,7 @@ class Record:
             self.save_checkpoint(step)
         first_only(lambda: self._publish(is_best))
 
+    @phase("saving")
     def save_checkpoint(self, step: TrainingStep) -> None:
         self.mean_loss(step)
         state = {

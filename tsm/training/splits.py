@@ -96,11 +96,11 @@ def with_validation(examples: list[Example], catalog: Catalog, config: Config) -
 
 def resumed_splits(
     listed: Catalog, config: Config, out: Path, ignored: Collection[str]
-) -> tuple[Catalog, Skipped]:
-    """Videos that are gone keep their places, so that the order of the others stays."""
+) -> tuple[Catalog, Skipped, bool]:
+    """And whether the run has a cache. Videos that are gone keep their places in the order."""
     state = read_checkpoint(path := out / run_folder.CHECKPOINT_FILE)
     try:
-        origin = dict(state["origin"])
+        origin, is_cached = dict(state["origin"]), state["metrics"].get("cached", False)
         packed = state["videos"].numpy().tobytes() if "videos" in state else b""
         kept = unpack_videos(packed, listed) if packed else None
     except (AttributeError, KeyError, zlib.error) as error:
@@ -116,7 +116,7 @@ def resumed_splits(
     if packed:
         splits = {"never there": require_same_videos(out, kept, listed), **kept.splits}
         _, skipped = skip_missing(replace(kept, splits=splits), config)
-    return kept, skipped
+    return kept, skipped, is_cached
 
 
 def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:

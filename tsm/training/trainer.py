@@ -15,6 +15,7 @@ from tsm.config import CONFIG_FILE, Config, ConfigSource, EvalConfig
 from tsm.data.catalog.listing import Catalog
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.dataset import recipe_dataset, typical_duration
+from tsm.data.loader import Decoding
 from tsm.data.recordings import settled
 from tsm.data.skipping import Skipped
 from tsm.device import choose_dtype, explaining_memory, place
@@ -25,7 +26,9 @@ from tsm.evaluation.subject import Subject
 from tsm.inference.engine import Engine
 from tsm.models.network import TSM
 from tsm.progress import say
+from tsm.stopwatch import Stopwatch, describe_seconds, phase, timing
 from tsm.training import run_folder
+from tsm.training.caching import use_cache
 from tsm.training.conclusion import conclude
 from tsm.training.loop import Loop
 from tsm.training.network import build_network, resolve_config, settings_of, start_training
@@ -89,9 +92,14 @@ def train_on(
     device = join(config.device)
     # The processes meet here, so all have read the recipe before the first writes it again.
     folder = first_only(lambda: run_folder.unused_folder(name) if out is None else Path(out))
-    with run_folder.open_run(folder, config, resume, ignored), explaining_memory(LESS_MEMORY):
+    with (
+        timing() as stopwatch,
+        run_folder.open_run(folder, config, resume, ignored),
+        explaining_memory(LESS_MEMORY),
+    ):
+        was_cached = None
         if has_checkpoint := (folder / run_folder.CHECKPOINT_FILE).exists():
-            catalog, skipped = resumed_splits(read(), config, folder, ignored)
+            catalog, skipped, was_cached = resumed_splits(read(), config, folder, ignored)
         else:
             catalog, skipped = new_splits(read(), config, folder)
         torch.manual_seed(config.train.seed)
@@ -104,7 +112,7 @@ def train_on(
             torch.manual_seed(config.train.seed + rank())
         place(model, device)
         start_training(model, config.model.freeze)
-        _fit(model, catalog, skipped, config, folder, device)
+        _fit(model, catalog, skipped, config, folder, device, was_cached, stopwatch)
     return folder
 
 
@@ -115,39 +123,48 @@ def _fit(
     config: Config,
     out: Path,
     device: torch.device,
+    was_cached: bool | None,
+    stopwatch: Stopwatch,
 ) -> None:
+    _announce(model, catalog, config, device)
     recipe = replace(config, data=settled(catalog, config.data))
     dataset = recipe_dataset(catalog, "train", recipe, augment=True)
+    is_cached = use_cache(dataset, catalog, recipe, device, was_cached)
     info = describe(model, catalog.classes, **recipe_description(model, recipe))
     steps = replace(info.preprocessing, average=config.eval.average or "logits")
     info = replace(info, preprocessing=steps, clip_seconds=typical_duration(dataset))
 
-    def scorer(split: str, protocol: EvalConfig) -> Scorer | None:
+    def scorer(split: str, protocol: EvalConfig, decoding: Decoding | None = None) -> Scorer | None:
         if split not in catalog.splits:
             return None
-        batch_size = config.train.batch_size
-        return Scorer(catalog, split, info, protocol, recipe.data, device, batch_size, skipped)
+        place, batch_size = (catalog, split, info), config.train.batch_size
+        return Scorer(*place, protocol, recipe.data, device, batch_size, skipped, decoding)
 
-    split = "test" if "test" in catalog.splits else "val"
-    final, validation = scorer(split, config.eval), scorer("val", EvalConfig(clips=1))
+    # The final scores come from the videos themselves, as those of `tsm evaluate` do.
+    final = scorer(split := "test" if "test" in catalog.splits else "val", config.eval)
+    validation = scorer("val", EvalConfig(clips=1), dataset._decoding)
     transform = steps.transform(device)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
 
-    _announce(model, catalog, config, device)
     if info.from_recordings:
         say(f"An epoch draws {len(dataset)} windows of {info.clip_seconds:g} s.")
     origin = describe_origin(config, catalog, processes())
     record = Record(out, info, origin, pack_videos(catalog), device)
-    loop = Loop(model, dataset, validation or None, transform, skipped, config, record)
+    loop = Loop(model, dataset, validation or None, transform, skipped, config, record, stopwatch)
+    record.metrics["cached"] = is_cached
     first_only(lambda: run_folder.write_config(out, config))  # resuming may have changed some
     loop.run()
-    del loop, validation  # and their workers
-    load_model(out, model)
-    say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
-    engine = Engine(model, config.train.precision)
-    subject = Subject(model, engine, info, catalog, split, recipe.data, skipped)
-    conclude(subject, final or None, config.eval.iou, record)
+    with phase("scoring"):
+        del loop, validation  # and their workers
+        load_model(out, model)
+        say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
+        engine = Engine(model, config.train.precision)
+        subject = Subject(model, engine, info, catalog, split, recipe.data, skipped)
+        conclude(subject, final or None, config.eval.iou, record)
+    record.metrics["seconds"] = stopwatch.seconds()
+    first_only(lambda: run_folder.write_metrics(out, record.metrics))
+    say(describe_seconds(record.metrics["seconds"]))
 
 
 def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.device) -> None:

@@ -8,44 +8,53 @@ from typing import Any, TypeVar
 import torch
 
 from tsm.progress import say
+from tsm.stopwatch import START_UP, WAITING, Stopwatch
 
 TOLERATED_SHARE = 0.2
-# Long enough to judge by, without waiting for the end of an epoch of hours.
-JUDGE_AFTER_SECONDS = 60
+TOLERATED_SECONDS = 5  # which starting the workers may take
+JUDGE_STEPS = 10
+TRAINING, VALIDATION = "training", "validation"
 
 Item = TypeVar("Item")
 
 
 class WaitMeter:
-    """Gives `advice` once, if the device waits for over the tolerated share of its time.
+    """Gives `advice` once, if the device waits for over the tolerated share of the epochs' time.
 
     On CUDA the host may block while the GPU still has queued work, so events do the timing.
     """
 
-    def __init__(self, device: torch.device, advice: str) -> None:
-        self._device, self._advice = device, advice
-        self._warm = False
-        self.share = 0.0
-        """Of the last `watch` that came to its end."""
+    def __init__(self, device: torch.device, stopwatch: Stopwatch, advice: str) -> None:
+        self._device, self._stopwatch, self._advice = device, stopwatch, advice
+        self._is_first = True
 
     def watch(self, batches: Iterable[Item]) -> Iterator[Item]:
+        """Within the phase of training. The first step of all counts as start-up: it compiles."""
         gaps: deque[tuple[Any, Any]] = deque()
-        waited, began = 0.0, perf_counter()
-        start = asked = self._mark()
-        for batch in batches:
-            if self._warm:
-                gaps.append((asked, self._mark()))
+        asked = self._mark()
+        for number, batch in enumerate(batches, 1):
+            gaps.append((asked, given := self._mark()))
             while gaps and _has_passed(gaps[0][1]):
-                waited += _seconds(*gaps.popleft())
-            if (elapsed := perf_counter() - began) > JUDGE_AFTER_SECONDS:
-                self._judge(waited / elapsed)
+                self._stopwatch.move(_seconds(*gaps.popleft()), TRAINING, WAITING)
+            if number % JUDGE_STEPS == 0:
+                self.judge()
             yield batch
             asked = self._mark()
-            if not self._warm:  # The first step starts the workers and compiles the kernels.
-                self._warm, start, began = True, asked, perf_counter()
-        total = _seconds(start, asked)
-        self.share = (waited + sum(_seconds(*gap) for gap in gaps)) / total if total else 0.0
-        self._judge(self.share)
+            if self._is_first:
+                self._stopwatch.move(_seconds(given, asked), TRAINING, START_UP)
+                self._is_first = False
+        self._stopwatch.move(sum(_seconds(*gap) for gap in gaps), TRAINING, WAITING)
+
+    def judge(self) -> None:
+        """Validation counts too: while it waits, the loader of training runs ahead."""
+        seconds = self._stopwatch.seconds()
+        waited, *worked = (seconds.get(name, 0) for name in (WAITING, TRAINING, VALIDATION))
+        if self._advice and waited > max(
+            TOLERATED_SHARE * (waited + sum(worked)), TOLERATED_SECONDS
+        ):
+            share = waited / (waited + sum(worked))
+            say(f"Training waits for data {share:.0%} of the time. {self._advice}")
+            self._advice = ""
 
     def _mark(self) -> Any:
         if self._device.type != "cuda":
@@ -53,11 +62,6 @@ class WaitMeter:
         return torch.cuda.current_stream(self._device).record_event(
             torch.cuda.Event(enable_timing=True)
         )
-
-    def _judge(self, share: float) -> None:
-        if self._advice and share > TOLERATED_SHARE:
-            say(f"Training waits for data {share:.0%} of the time. {self._advice}")
-            self._advice = ""
 
 
 def _has_passed(mark: Any) -> bool:

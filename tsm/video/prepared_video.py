@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from io import BytesIO
 from pathlib import Path
@@ -16,6 +16,7 @@ from tsm.config import require
 from tsm.errors import VideoError
 from tsm.files import writing
 from tsm.video.images import decode_image, encode_jpeg, shrunk_pixels
+from tsm.video.threads import in_threads
 from tsm.video.video import MAX_FRAMES, Pictures, Video, require_file
 
 VERSION = 1
@@ -24,6 +25,7 @@ FOOTER = struct.Struct("<Q8s")  # the header's length, and MAGIC
 MAX_HEADER = 2**16
 JPEG_ENDS = b"\xff\xd8\xff\xd9"
 ROW = np.dtype([("offset", "<u8"), ("size", "<u8"), ("time", "<f8")])
+STRETCH, MAX_WAITING = 48, 1024  # frames of a thread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,16 +48,33 @@ class Encoding:
         _, firsts, counts = np.unique(periods, return_index=True, return_counts=True)
         return np.repeat(firsts + counts // 2, counts)
 
-    def jpegs(self, video: Video, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        for index, picture in video.pictures(np.unique(indices).tolist(), self.short_side):
-            try:
-                yield index, encode_jpeg(picture, self.quality)
-            except (OSError, ValueError) as error:
-                raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
+    def jpegs(
+        self, video: Video, indices: np.ndarray, skip_damage: bool = False
+    ) -> Iterator[tuple[int, bytes]]:
+        """In order, from `video.threads` threads."""
+
+        def encode(stretch: list[int]) -> Iterator[tuple[int, bytes]]:
+            for index, picture in video.pictures(stretch, self.short_side, skip_damage=skip_damage):
+                try:
+                    if picture is not None:
+                        yield index, encode_jpeg(picture, self.quality)
+                except (OSError, ValueError) as error:
+                    raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
+
+        wanted = np.unique(indices).tolist()
+        if video.threads == 1:
+            return encode(wanted)
+        return in_threads(encode, video.stretches(wanted, STRETCH), video.threads, MAX_WAITING)
 
 
-def write_prepared(path: Path, video: Video, encoding: Encoding, source: list[int]) -> None:
-    """`source` is stored for `made_from` to return."""
+def write_prepared(
+    path: Path,
+    video: Video,
+    encoding: Encoding,
+    source: list[int],
+    jpegs: Iterable[tuple[int, bytes]] | None = None,
+) -> None:
+    """`source` is stored for `made_from` to return. Frames that `jpegs` lacks read as damaged."""
     stand_ins, table = encoding.stand_ins(video), np.zeros(len(video), ROW)
     header = {
         "version": VERSION,
@@ -68,7 +87,7 @@ def write_prepared(path: Path, video: Video, encoding: Encoding, source: list[in
         "source": source,
     }
     with writing(path, replace=True) as file:
-        for index, jpeg in encoding.jpegs(video, stand_ins):
+        for index, jpeg in encoding.jpegs(video, stand_ins) if jpegs is None else jpegs:
             table[index] = file.tell(), len(jpeg), 0
             file.write(jpeg + _checksum(jpeg))
         table = table[stand_ins]

@@ -32,9 +32,14 @@ class PyAVVideo(Video):
     def __len__(self) -> int:
         return len(self._index.frame_packets)
 
-    def runs(self, indices: list[int]) -> list[list[int]]:
-        can_seek = self._index.clock is not None
-        return [*map(list, _runs(self._index, indices))] if can_seek else [indices]
+    def _entry_to(self, index: int) -> int:
+        keys = self._index.keys["frame"]
+        return int(keys[self._index.key_before(index)]) if self._index.clock else 0
+
+    def effort(self, indices: list[int]) -> int:
+        lasts = {self._entry_to(index): index for index in indices}
+        frames = sum(last - entry + 1 for entry, last in lasts.items())
+        return frames * self._index.width * self._index.height
 
     def _pictures(self, indices: list[int], short_side: int) -> Pictures:
         index, reformatter = self._index, VideoReformatter()
@@ -52,7 +57,7 @@ class PyAVVideo(Video):
                     raise VideoError(f"{self.path}: {cause}") from error
                 shapes.add(picture.shape)
                 if len(shapes) > 1:
-                    raise VideoError(f"{self.path}: the video turns midway; encode it again")
+                    raise self._turns()
                 yield number, picture
 
 

@@ -39,6 +39,8 @@ def to_rgb(
     """[H, W, 3]. `size` is a width and height before any turn. Keep one `reformatter` a stream."""
     width, height = size or (frame.width, frame.height)
     method = Interpolation.BICUBIC if width < frame.width else Interpolation.BILINEAR
+    if 2 * width <= frame.width:  # where a plain mean is as good, in a third of the time
+        method = Interpolation.AREA
     is_hdr = frame.color_trc in HDR_TRANSFERS
     pixels, matrix = "rgb48le" if is_hdr else "rgb24", _stand_in_matrix(frame)
     rgb = reformatter.reformat(

@@ -6,6 +6,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from itertools import groupby
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
+from tsm.video.threads import in_threads
 
 PREPARED_SUFFIX = ".frames"
 VIDEO_SUFFIXES = frozenset(
@@ -27,6 +30,7 @@ IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png")
 MAX_PIXELS = 2**27  # a little over 16K, 15360 x 8640
 MAX_FRAMES = 20_000_000
 MAX_HOURS = 100
+THREADED_EFFORT = 20_000_000  # less would not repay opening the file again
 # Annotation tools round times to milliseconds.
 TIME_TOLERANCE = 1e-3
 
@@ -45,6 +49,8 @@ class Video(ABC):
     """When each frame appears, in seconds after the first; None for a folder of frames."""
     is_hdr = False
     is_flow = False
+    threads = 1
+    """That `read` may use."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,7 +65,17 @@ class Video(ABC):
 
     def _decode(self, indices: list[int]) -> torch.Tensor:
         """As `read`, for at least one index, all of them valid, distinct and ascending."""
-        return torch.from_numpy(np.stack([p for _, p in self.pictures(indices, MAX_PIXELS)]))
+        if self.threads == 1 or self.effort(indices) < THREADED_EFFORT:
+            pictures = self.pictures(indices, MAX_PIXELS)
+            return torch.from_numpy(np.stack([picture for _, picture in pictures]))
+        parts, read = self.stretches(indices, 1), partial(self.pictures, short_side=MAX_PIXELS)
+        frames = [picture for _, picture in in_threads(read, parts, self.threads, len(indices))]
+        if len({frame.shape for frame in frames}) > 1:
+            raise self._turns()
+        return torch.from_numpy(np.stack(frames))
+
+    def _turns(self) -> VideoError:
+        return VideoError(f"{self.path}: the video turns midway; encode it again")
 
     @overload
     def pictures(
@@ -84,9 +100,22 @@ class Video(ABC):
                     raise picture
                 yield index, None if isinstance(picture, VideoError) else picture
 
-    def runs(self, indices: list[int]) -> list[list[int]]:
-        """The ascending `indices`, parted wherever reading them apart repeats no work."""
-        return [[index] for index in indices]
+    def stretches(self, indices: list[int], length: int) -> list[list[int]]:
+        """Ascending `indices` in parts of at least `length`, which are cheap to read apart."""
+        parts: list[list[int]] = [[]]
+        for _, run in groupby(indices, self._entry_to):
+            if len(parts[-1]) >= length:
+                parts.append([])
+            parts[-1] += run
+        return parts
+
+    def _entry_to(self, index: int) -> int:
+        """The frame from which a reader has to decode."""
+        return index
+
+    def effort(self, indices: list[int]) -> int:
+        """The pixels of compressed video that it takes to get to the ascending `indices`."""
+        return 0
 
     def frames_between(self, start: float, end: float) -> range:
         """The frames that appear from `start` until `end` seconds, or else the one then shown."""

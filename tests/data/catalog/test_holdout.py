@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsm import TSMError
-from tsm.data.catalog.holdout import check_groups_apart, hold_out
+from tsm.data.catalog.holdout import check_groups_apart, hold_out, warn_of_shared_sources
 from tsm.data.catalog.listing import Example
 
 PERSON = r"_s(\d+)_"
@@ -70,3 +70,33 @@ def test_split_folders_that_divide_a_group_are_an_error():
     first, second = recordings(1, "a")
     with pytest.raises(TSMError, match=r"a_s0_t0.*a_s0_t1.*one group"):
         check_groups_apart({"train": [first], "test": [second]}, PERSON)
+
+
+def test_named_groups_stay_on_one_side():
+    examples = recordings(6)
+    rooms = {example.name: str(int(example.name.split("_")[1][1:]) // 2) for example in examples}
+    train, val = (
+        {rooms[e.name] for e in rows} for rows in hold_out(examples, 0.3, rooms, 0).values()
+    )
+    assert (len(train), len(val), train & val) == (2, 1, set())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_suspect"),
+    [
+        ("cam{source}_{number}.avi", True),
+        ("v_fight_g0{source}_c0{number}.avi", True),
+        ("x{source}yz_00000{number}_000020.mp4", True),
+        ("day {source} ({number}).mp4", True),
+        ("fight_{source}{number}.mp4", False),
+        ("{source}{number}.mp4", False),
+        ("IMG_{source}00{number}.MOV", False),
+    ],
+)
+def test_names_that_suggest_one_source_on_both_sides(pattern, is_suspect, caplog):
+    def clips(numbers):
+        names = (pattern.format(source=s, number=n) for s in range(4) for n in numbers)
+        return [Example(f"fight/{name}", "fight") for name in names]
+
+    warn_of_shared_sources({"train": clips([1, 2]), "val": clips([3])})
+    assert ("4 of 4 val videos share a source" in caplog.text) == is_suspect

@@ -148,7 +148,8 @@ def warn_of_shared_sources(splits: Splits) -> None:
 
 
 def _source_of(name: str) -> str:
-    return CLIP_NUMBER.sub("", stem_of(name.rpartition("/")[2]))
+    number = CLIP_NUMBER.search(stem := stem_of(name.rpartition("/")[2]))
+    return stem[: number.start()] if number else ""
 
 
 def _setting(group: Grouping) -> str:
