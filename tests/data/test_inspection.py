@@ -45,7 +45,11 @@ def inspect(data, capsys, monkeypatch):
 
 
 def test_the_report(inspect):
-    assert json.loads(inspect("list.csv", "--json")) == {
+    report = json.loads(inspect("list.csv", "--json"))
+    assert (report.pop("recordings"), report.pop("intervals"), report.pop("left_out")) == (7, 9, {})
+    for name in "hours", "events", "shortened", "timelines":
+        del report[name]
+    assert report == {
         "classes": ["$red_$", "blue"],
         "splits": {"train": 5, "val": 4},
         "balance": {"train": {"$red_$": 1, "blue": 4}, "val": {"$red_$": 1, "blue": 2, "pink": 1}},

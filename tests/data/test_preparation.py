@@ -205,6 +205,6 @@ def test_damage_and_newer_versions_are_named(prepare, out):
         file.write_bytes(content)
         with pytest.raises(VideoError, match=rf"1\.MOV\.frames.*{message}"):
             open_video(file).read([0])
-    (out / "prepared.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(TSMError, match=r"version 2\. Upgrade"):
+    (out / "prepared.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(TSMError, match=r"version 3\. Upgrade"):
         read_catalog(out)

@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data_arguments(parser)
     parser.add_argument("--json", action="store_true", help="Print JSON, with the lists in full.")
     parser.add_argument("--sheet", metavar="IMAGE", help="Save some clips as the model sees them.")
+    parser.add_argument("--plot", metavar="IMAGE", help="Save a picture of the intervals.")
     parser.add_argument("--config", metavar="NAME_OR_FILE", help="The recipe to follow.")
 
 
@@ -24,15 +25,21 @@ def run(arguments: Namespace) -> int:
     from tsm.data.inspection import inspect
 
     config = load_config(arguments.get("config"), {"data": arguments.as_dict().get("data", {})})
-    report = inspect(arguments.DATA, config=config, sheet=(sheet := arguments.get("sheet")))
+    sheet = arguments.get("sheet")
+    report = inspect(arguments.DATA, config=config, sheet=sheet, plot=arguments.get("plot"))
     print(json.dumps(report) if arguments.get("json") else "\n".join(_describe(report)))
     return int(sheet is not None and not Path(sheet).exists())
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:
+    from tsm.data.interval_report import describe_intervals
+
+    noun = "rows" if "intervals" in report else "videos"
     yield f"{len(report['classes'])} classes: {_some(report['classes'])}"
     for split, rows in report["splits"].items():
-        yield f"{split}: {rows} videos, {_balance(report['balance'].get(split), report['classes'])}"
+        yield f"{split}: {rows} {noun}, {_balance(report['balance'].get(split), report['classes'])}"
+    if "intervals" in report:
+        yield from describe_intervals(report)
     for unit in "frames", "seconds":
         if spread := report[unit]:
             yield "{}: {min:.5g} to {max:.5g}, median {median:.5g}".format(unit, **spread)
@@ -63,6 +70,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
 def _balance(counts: dict[str, int] | None, classes: list[str]) -> str:
     if counts is None:
         return "without labels"
+    if not counts:
+        return "in which nothing happens"
     rarest, commonest = (pick(counts, key=counts.__getitem__) for pick in (min, max))
     extremes = f"from {counts[rarest]} ({rarest}) to {counts[commonest]} ({commonest})"
     text = f"{counts[rarest] if rarest == commonest else extremes} a class"

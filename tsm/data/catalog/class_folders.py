@@ -50,6 +50,15 @@ def read_class_folders(root: Path) -> Catalog:
     return Catalog(root, sorted(classes), splits)
 
 
+def has_class_folders(root: Path) -> bool:
+    return any(
+        has_class_folders(folder)
+        if folder.name.lower() in SPLIT_NAMES
+        else any(videos_under(folder))
+        for folder in map(Path, filter(os.DirEntry.is_dir, visible_entries(root)))
+    )
+
+
 def visible_entries(folder: Path | Entry) -> list[Entry]:
     """It refuses a link that would take a walk through the folders round in a circle."""
     try:

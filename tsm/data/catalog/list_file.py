@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 FORMS = (
     "expected VIDEO LABEL or VIDEO FRAMES LABEL with a numeric label, "
-    "or a header with path and label columns"
+    "or a header with path and label columns, or --data.columns to name those"
 )
 INTEGER = re.compile(r"-?[0-9]{1,9}")
 NO_LABEL = -1

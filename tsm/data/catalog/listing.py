@@ -5,7 +5,8 @@ import hashlib
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -38,6 +39,19 @@ Extents = dict[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
+class Tally:
+    """What a file of intervals lists, and what did not reach the catalog as it was written."""
+
+    recordings: int
+    intervals: int
+    left_out: Counter[str] = field(default_factory=Counter)
+    """By reason, as is `shortened`."""
+    shortened: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The known lengths of the recordings: the video's own, or else what the file states."""
+
+
+@dataclass(frozen=True)
 class Catalog:
     root: Path
     classes: list[str]
@@ -50,6 +64,11 @@ class Catalog:
     """By a video's name, what `data.group_by` puts it with."""
     extents: dict[str, Extents] = field(default_factory=dict)
     """For each split, once its recordings have been measured."""
+    grouped_by: str | None = None
+    """`folder`, or the column that `groups` come from."""
+    background: str | None = None
+    """The label of rows in which nothing happens, where that is not one of `classes`."""
+    tally: Tally | None = field(default=None, compare=False)
 
     def file_of(self, name: str) -> str:
         """Where the video `name` lies, from the root."""
@@ -110,6 +129,12 @@ def ordered(splits: Splits) -> Splits:
 def labels_to_learn(splits: Splits) -> set[str]:
     sources: Iterable[list[Example]] = [splits["train"]] if "train" in splits else splits.values()
     return {e.label for examples in sources for e in examples if e.label is not None}
+
+
+def in_class_order(labels: Collection[str]) -> list[str]:
+    if all(map(str.isdecimal, labels)):
+        return sorted(labels, key=lambda label: (int(label), label))
+    return sorted(labels)
 
 
 def prepared_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """Finds the files that an annotation means."""
 
 import functools
+import logging
 import posixpath
 import unicodedata
 from collections import defaultdict
@@ -9,8 +10,10 @@ from pathlib import Path
 
 from tsm.data.catalog.class_folders import Entry, holds_frames, visible_entries
 from tsm.data.catalog.listing import list_folder
-from tsm.errors import masked
+from tsm.errors import TSMError, masked
 from tsm.video.video import has_video_suffix
+
+log = logging.getLogger(__name__)
 
 
 class Locator:
@@ -38,7 +41,7 @@ class Locator:
         folder, slash, entry = path.rpartition("/")
         folder = self._folder(folder + slash)
         if entry not in self._entries(folder):
-            entry, *others = self._loose_entries(folder).get(_loose(entry), [entry])
+            entry, *others = self._loose_entries(folder).get(loose(entry), [entry])
             if others:
                 raise ValueError(f"{path} could be {entry} or {others[0]}")
         return folder + entry
@@ -50,11 +53,11 @@ class Locator:
         entries = defaultdict(list)
         for entry in sorted(self._entries(folder)):
             for name in {entry, stem_of(entry)}:
-                entries[_loose(name)].append(entry)
+                entries[loose(name)].append(entry)
         return entries
 
 
-def _loose(name: str) -> str:
+def loose(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -62,18 +65,24 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if has_video_suffix(name) else name
 
 
-def find_by_stem(root: Path, stems: Collection[str]) -> dict[str, list[str]]:
-    """The videos and frame folders at any depth under `root` that are named by one of `stems`."""
+def find_by_stem(root: Path, stems: Collection[str] | None = None) -> dict[str, list[str]]:
+    """The videos and frame folders at any depth under `root` that are named by one of `stems`.
+
+    Without `stems`, every video file.
+    """
 
     def search(folder: Path | Entry, prefix: str) -> Iterator[tuple[str, str]]:
         for entry in visible_entries(folder):
             if not entry.is_dir():
-                if has_video_suffix(entry.name) and (stem := stem_of(entry.name)) in stems:
-                    yield stem, prefix + entry.name
-            elif entry.name in stems:
+                if has_video_suffix(entry.name) and (stems is None or stem_of(entry.name) in stems):
+                    yield stem_of(entry.name), prefix + entry.name
+            elif entry.name in (stems or ()):
                 yield entry.name, prefix + entry.name
             elif not holds_frames(entry):
-                yield from search(entry, f"{prefix}{entry.name}/")
+                try:
+                    yield from search(entry, f"{prefix}{entry.name}/")
+                except TSMError as error:
+                    log.warning("Not looking for videos in %s: %s.", entry.path, error)
 
     found = defaultdict(list)
     for stem, name in search(root, ""):

@@ -1,16 +1,16 @@
 """The official files of UCF101, HMDB51, Kinetics, Something-Something and Jester."""
 
-import json
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tsm.data.catalog.class_list import classes_beside, read_class_list
 from tsm.data.catalog.clip_table import split_named
+from tsm.data.catalog.groups import add_to_group
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Example, Splits, ordered
 from tsm.data.catalog.locator import find_by_stem, stem_of
 from tsm.data.catalog.table import find_table
@@ -19,7 +19,7 @@ from tsm.data.catalog.text import (
     clean_label,
     escaped,
     numbered_lines,
-    read_text,
+    read_json,
     typed_label,
     whole_number,
 )
@@ -49,6 +49,7 @@ class Row(NamedTuple):
     name: str
     """Where the official download has the video. It is looked for anywhere, in any format."""
     other_stems: tuple[str, ...] = ()
+    group: str | None = None
 
 
 class Listing(NamedTuple):
@@ -86,6 +87,7 @@ def locate(listings: list[Listing], root: Path) -> Catalog:
     class_folders = {_folder_of(row.name) for row in rows} - {""}
     splits: Splits = defaultdict(list)
     twins: list[str] = []
+    groups: dict[str, str] = {}
     for row, choices in zip(rows, stems, strict=True):
         names = next((found[stem] for stem in choices if stem in found), [])
         if own := _folder_of(row.name):
@@ -93,11 +95,13 @@ def locate(listings: list[Listing], root: Path) -> Catalog:
             names = [n for n in names if (at := _folder_of(n)) == own or at not in class_folders]
         if len(names) > 1:
             twins = twins or names
-        splits[row.split].append(Example(names[0] if names else row.name, row.label))
+        splits[row.split].append(example := Example(names[0] if names else row.name, row.label))
+        if row.group is not None:
+            add_to_group(groups, example.name, row.group)
     if twins:
         log.warning("Taking %s, not %s, and so on; --data.root chooses a copy.", *twins[:2])
     classes = listings[0].classes or sorted({row.label for row in rows if row.label})
-    return Catalog(root, classes, ordered(splits))
+    return Catalog(root, classes, ordered(splits), groups=groups)
 
 
 def _folder_of(name: str) -> str:
@@ -166,12 +170,12 @@ def _ids(file: Path, classes: list[str], split: str) -> Iterator[tuple[str, str 
 def _read_something_v2(file: Path, prefix: str, split: str) -> Listing:
     labels_file = file.with_name(f"{prefix}labels.json")
     try:
-        numbers = {typed_label(name): int(n) for name, n in _read_json(labels_file).items()}
+        numbers = {typed_label(name): int(n) for name, n in read_json(labels_file).items()}
     except (AttributeError, TypeError, ValueError):
         raise TSMError(f"{labels_file} must map each class name to its number") from None
     classes = sorted(numbers, key=numbers.__getitem__)
     answers = _answers(file.with_name(prefix + ANSWERS), classes, split)
-    if not isinstance(entries := _read_json(file), list):
+    if not isinstance(entries := read_json(file), list):
         raise TSMError(f"{file} must hold a list of videos")
     rows = []
     for place, entry in enumerate(entries, 1):
@@ -188,16 +192,7 @@ def _read_something_v2(file: Path, prefix: str, split: str) -> Listing:
     return Listing(classes, rows)
 
 
-def _read_json(file: Path) -> Any:
-    try:
-        return json.loads(read_text(file))
-    except json.JSONDecodeError as error:
-        raise bad_line(file, error.lineno, error.msg) from None
-    except (RecursionError, ValueError) as error:
-        raise TSMError(f"{file} is not JSON: {error}") from None
-
-
-def read_kinetics(file: Path, split: str) -> Listing | None:
+def read_kinetics(file: Path, split: str, group_by: str | None) -> Listing | None:
     """None if it is another kind of file. The times only name a clip, which is already cut."""
     if not (table := find_table(file, *([name] for name in KINETICS_COLUMNS))):
         return None
@@ -205,6 +200,7 @@ def read_kinetics(file: Path, split: str) -> Listing | None:
     if split == UNSPLIT and "label" not in table.columns:
         split = "test"
     known, rows = set(classes or ()), []
+    group_at = None if group_by is None else table.place_of(group_by)
     for number, cells in table.rows():
         row = dict(zip(table.columns, cells, strict=False))
         try:
@@ -217,9 +213,9 @@ def read_kinetics(file: Path, split: str) -> Listing | None:
                 raise ValueError(f"{label!r} is not in the file of classes beside it")
         except ValueError as error:
             raise bad_line(file, number, error) from None
-        rows.append(
-            Row(split, label or None, f"{id_}_{start:06}_{end:06}.mp4", (f"{id_}_{start}", id_))
-        )
+        name, stems = f"{id_}_{start:06}_{end:06}.mp4", (f"{id_}_{start}", id_)
+        group = None if group_at is None else cells[group_at]
+        rows.append(Row(split, label or None, name, stems, group))
     return Listing(classes, rows)
 
 

@@ -5,14 +5,23 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from tsm.config import DataConfig
 from tsm.data.catalog import official
-from tsm.data.catalog.class_folders import read_class_folders
+from tsm.data.catalog.class_folders import has_class_folders, read_class_folders
 from tsm.data.catalog.class_list import classes_beside
-from tsm.data.catalog.clip_table import CUTTING, find_clip_table, read_clips
+from tsm.data.catalog.clip_table import (
+    CUTTING,
+    find_clip_table,
+    read_clips,
+    read_groups,
+    several_labels,
+)
+from tsm.data.catalog.groups import group_column, with_groups
+from tsm.data.catalog.intervals import fit_to_videos, measure, with_background
 from tsm.data.catalog.list_file import read_list
 from tsm.data.catalog.listing import (
     SPLIT_NAMES,
@@ -20,6 +29,7 @@ from tsm.data.catalog.listing import (
     Catalog,
     Example,
     Splits,
+    in_class_order,
     labels_to_learn,
     list_folder,
     ordered,
@@ -27,6 +37,8 @@ from tsm.data.catalog.listing import (
 from tsm.data.catalog.locator import Locator
 from tsm.data.catalog.manifest import MANIFEST, read_manifest
 from tsm.data.catalog.overruns import warn_of_overruns
+from tsm.data.catalog.tools.exports import read_exports
+from tsm.data.catalog.tools.formats import EXPORT_SUFFIXES, is_exported_table
 from tsm.errors import ArgumentTypeError, TSMError
 from tsm.video.video import has_video_suffix
 
@@ -43,7 +55,7 @@ FOLD = re.compile(r"(?:split_?|list0)(\d+)")
 # As in walk;talk, walk,talk, ['walk', 'talk'] and 1 3.
 LIST_OF_LABELS = re.compile(r".*([;|]|[^\d ],\S).*|\[.*,.*\]|\d+([ ,]+\d+)+")
 JOINT = re.compile(r" *[,+/&] *")
-ONE_CLASS = "a model learns one class for each clip"
+ONE_CLASS = "a model learns one class for each clip, unless --data.multi_label is true"
 
 
 def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) -> Catalog:
@@ -55,30 +67,93 @@ def read_catalog(data: str | PathLike[str], config: DataConfig | None = None) ->
     data, config = Path(data), config or DataConfig()
     if data.is_file() and data.name == MANIFEST:
         data = data.parent
-    if prepared := (data / MANIFEST).exists():
-        files = {}
-    elif data.is_dir():
-        files = _annotation_files(data, config.fold)
-    elif data.is_file() and not has_video_suffix(data.name):
-        files = {data: UNSPLIT}
-    else:
+    if not (data.is_dir() or (data.is_file() and not has_video_suffix(data.name))):
         raise TSMError(f"{data} is not a folder or an annotation file")
-    if config.fold != 1 and not any(FOLD.search(file.name) for file in files.keys() - {data}):
-        log.warning("--data.fold %d has no effect: %s has no folds to choose.", config.fold, data)
-    if files:
-        catalog = _read_annotations(data, files, config)
-    else:
-        catalog = read_manifest(data) if prepared else read_class_folders(data)
-    warn_of_overruns(catalog, config.decoder)
+    catalog = with_groups(_read(data, config), config)
+    if catalog.tally is None:  # or else every interval has been checked
+        warn_of_overruns(catalog, config.decoder)
     return catalog
 
 
+def _read(data: Path, config: DataConfig) -> Catalog:
+    prepared, files = (data / MANIFEST).exists(), {data: UNSPLIT}
+    exported = None if prepared else _read_exports(data, config)
+    if data.is_dir():
+        files = {} if prepared or exported else _annotation_files(data, config.fold)
+    if config.fold != 1 and not any(FOLD.search(file.name) for file in files.keys() - {data}):
+        log.warning("--data.fold %d has no effect: %s has no folds to choose.", config.fold, data)
+    if exported:
+        return exported
+    if prepared:
+        catalog = _read_prepared(data, config)
+    else:
+        if config.labels_from:
+            log.warning("--data.labels_from has no effect: %s is no labelling tool's file.", data)
+        catalog = _read_annotations(data, files, config) if files else read_class_folders(data)
+    has_times = any(e.end < math.inf for rows in catalog.splits.values() for e in rows)
+    if catalog.has_intervals or (has_times and config.window is not None):
+        return fit_to_videos(catalog, config, measure(catalog, config))
+    if config.window is not None or config.multi_label:
+        return with_background(catalog, config.background)
+    return catalog
+
+
+def _read_exports(data: Path, config: DataConfig) -> Catalog | None:
+    """In a folder, lists of a split come before a labelling tool's files, as do class folders."""
+    if data.is_file():
+        if official.official_reader(data):
+            return None
+        return read_exports(data, [data], _root(data.parent, config), config)
+    paths = [data / name for name in sorted(list_folder(data)) if name[0] != "."]
+    lists = [path for path in paths if official.official_reader(path) or _split_by_name(path)]
+    paths = [path for path in paths if path.suffix.lower() in EXPORT_SUFFIXES and path.is_file()]
+    if not paths or not all(map(is_exported_table, lists)):
+        return None
+    if not lists and config.window is None and has_class_folders(data):
+        if ignored := [path for path in paths if path.suffix.lower() in (".boris", ".eaf", ".xml")]:
+            log.warning(
+                "Taking the folders in %s for classes, and ignoring %d file(s) such as %s. "
+                "If those hold the labels, add --data.window auto.",
+                *(data, len(ignored), ignored[0].name),
+            )
+        return None
+    return read_exports(data, paths, _root(data, config), config)
+
+
+def _read_prepared(folder: Path, config: DataConfig) -> Catalog:
+    """Its labels follow today's settings, as those of its source would."""
+    catalog = read_manifest(folder)
+    if catalog.has_intervals:
+        return catalog
+    if config.multi_label:
+        splits = {
+            split: [row._replace(label=label) for row in rows for label in _each_label(row.label)]
+            for split, rows in catalog.splits.items()
+        }
+        if splits != catalog.splits:
+            classes = in_class_order(labels_to_learn(splits) - {catalog.background})
+            return replace(catalog, classes=classes, splits=splits)
+    elif catalog.background and config.window is None:
+        log.warning("%s has clips with several labels or none; %s.", folder, ONE_CLASS)
+        if catalog.background in labels_to_learn(catalog.splits):
+            catalog = replace(catalog, classes=[*catalog.classes, catalog.background])
+        return replace(catalog, background=None)
+    return catalog
+
+
+def _each_label(label: str | None) -> Iterable[str | None]:
+    return dict.fromkeys(several_labels(label or "")) or [label]
+
+
+def _root(folder: Path, config: DataConfig) -> Path:
+    return folder if config.root is None else Path(config.root).expanduser()
+
+
 def _read_annotations(data: Path, files: dict[Path, str], config: DataConfig) -> Catalog:
-    root = next(iter(files)).parent if config.root is None else Path(config.root).expanduser()
-    if not root.is_dir():
+    if not (root := _root(next(iter(files)).parent, config)).is_dir():
         raise TSMError(f"data.root {root} is not a folder")
     try:
-        catalog = _read_official(files, root) or _read_own(files, root)
+        catalog = _read_official(files, root, config) or _read_own(files, root, config)
     except TSMError as error:
         if data in files or not any(entry.is_dir() for entry in data.glob("[!._]*")):
             raise
@@ -134,11 +209,11 @@ def _split_by_name(file: Path) -> str | None:
     return SPLIT_NAMES[match[1].lower()] if (match := SPLIT_FILE.fullmatch(file.name)) else None
 
 
-def _read_official(files: dict[Path, str], root: Path) -> Catalog | None:
+def _read_official(files: dict[Path, str], root: Path, config: DataConfig) -> Catalog | None:
     listings = {
         file: read()
         if (read := official.official_reader(file))
-        else official.read_kinetics(file, split)
+        else official.read_kinetics(file, split, group_column(config))
         for file, split in files.items()
     }
     if not any(listings.values()):
@@ -150,33 +225,37 @@ def _read_official(files: dict[Path, str], root: Path) -> Catalog | None:
     return official.locate(list(filter(None, listings.values())), root)
 
 
-def _read_own(files: dict[Path, str], root: Path) -> Catalog:
+def _read_own(files: dict[Path, str], root: Path, config: DataConfig) -> Catalog:
     splits: Splits = defaultdict(list)
     locator, names, numbered = Locator(root), None, False
+    groups: dict[str, str] = {}
     for file, split in files.items():
-        if table := find_clip_table(file, is_test=_split_by_name(file) == "test"):
-            rows = read_clips(table, split, locator)
+        if table := find_clip_table(file, _split_by_name(file) == "test", config.columns):
+            rows = read_clips(table, split, locator, config)
+            if column := group_column(config):
+                read_groups(table, locator, column, groups)
         else:
             names, numbered = classes_beside(file), True
             rows = ((line, split, example) for line, example in read_list(file, names, locator))
         listed = sum(map(len, splits.values()))
-        for row_split, example in _noting_contradictions(file, rows):
+        for _, row_split, example in rows if config.multi_label else _one_label_each(file, rows):
             splits[row_split].append(example)
         if sum(map(len, splits.values())) == listed:
             raise TSMError(f"{file} lists no videos")
     splits = ordered(splits)
-    _warn_of_joined_labels({e.label for rows in splits.values() for e in rows if e.label})
-    labels = labels_to_learn(splits)
-    if names is None and labels and all(map(str.isdecimal, labels)):
+    _warn_of_joined_labels({e.label for rows in splits.values() for e in rows if e.label}, config)
+    labels = labels_to_learn(splits) - {""}
+    if config.window is not None or config.multi_label:
+        labels.discard(config.background)
+    if names is None and numbered and labels and all(map(str.isdecimal, labels)):
         # In a list, a label's number is its place among the model's outputs.
-        every = map(str, range(max(map(int, labels)) + 1)) if numbered else labels
-        names = sorted(every, key=lambda label: (int(label), label))
-    return Catalog(root, names or sorted(labels), splits)
+        labels = set(map(str, range(max(map(int, labels)) + 1)))
+    return Catalog(root, names or in_class_order(labels), splits, groups=groups)
 
 
-def _noting_contradictions(
+def _one_label_each(
     file: Path, rows: Iterable[tuple[int, str, Example]]
-) -> Iterator[tuple[str, Example]]:
+) -> Iterator[tuple[int, str, Example]]:
     """Passes the rows on, and warns of clips that are listed under two labels."""
     labels: dict[tuple[str, float, float], str] = {}
     found = []
@@ -184,7 +263,7 @@ def _noting_contradictions(
         name, label, start, end = example
         if label and (before := labels.setdefault((name, start, end), label)) != label:
             found.append((line, example, before))
-        yield split, example
+        yield line, split, example
     if found:
         line, (name, label, start, end), before = found[0]
         is_whole = end == math.inf
@@ -195,14 +274,15 @@ def _noting_contradictions(
         )
 
 
-def _warn_of_joined_labels(labels: set[str]) -> None:
+def _warn_of_joined_labels(labels: set[str], config: DataConfig) -> None:
     joined = [
         label
         for label in sorted(labels)
         if LIST_OF_LABELS.fullmatch(label) or labels.intersection(JOINT.split(label)) - {label}
     ]
     if joined:
+        remedy = "a semicolon parts labels" if config.multi_label else ONE_CLASS
         log.warning(
-            "%d label(s) look like several in one, as %s; %s, so each is a class of its own.",
-            *(len(joined), ", ".join(map(repr, joined[:5])), ONE_CLASS),
+            "%d label(s) look like several in one, as %s, but each is a class of its own; %s.",
+            *(len(joined), ", ".join(map(repr, joined[:5])), remedy),
         )

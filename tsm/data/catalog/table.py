@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 
@@ -18,17 +19,39 @@ class Table:
     def __init__(self, file: Path, lines: list[str], header_line: int, delimiter: str) -> None:
         self.file, self.header_line = file, header_line
         self._lines, self._delimiter = lines, delimiter
-        self.columns = _column_names(lines[header_line - 1], delimiter)
+        self.header = [cell.strip() for cell in _cells(lines[header_line - 1], delimiter)]
+        self.columns = [*map(column_name, self.header)]
+        self.roles: dict[str, int] = {}
 
-    def column(self, names: Collection[str], preferred: str | None = None) -> int | None:
-        """Where the one column with any of `names` is."""
-        names = [preferred] if preferred and preferred in self.columns else names
-        found = [place for place, name in enumerate(self.columns) if name in names]
+    def assign(self, roles: Mapping[str, str]) -> None:
+        """Takes the user's word for which column is the path, the label and so on."""
+        self.roles = {role: self.place_of(name) for role, name in roles.items()}
+
+    def place_of(self, name: str) -> int:
+        if self.header.count(name) == 1:
+            return self.header.index(name)
+        if (place := self._only({column_name(name)} - {""})) is None:
+            cause = f"there is no column {name!r}; the header has {self.listed()}"
+            raise bad_line(self.file, self.header_line, cause)
+        return place
+
+    def listed(self) -> str:
+        return ", ".join(map(repr, filter(None, self.header)))
+
+    def column(self, names: Collection[str], role: str) -> int | None:
+        """Where the column for `role` is: one of that very name, or else with any of `names`."""
+        if role in self.roles:
+            return self.roles[role]
+        taken = self.roles.values()
+        place = self._only([role], taken)
+        return self._only(names, taken) if place is None else place
+
+    def _only(self, names: Collection[str], taken: Collection[int] = ()) -> int | None:
+        found = [at for at, name in enumerate(self.columns) if name in names and at not in taken]
         if len(found) > 1:
             twins = " and ".join(repr(self.columns[place]) for place in found)
-            raise bad_line(
-                self.file, self.header_line, f"the columns {twins} mean the same; keep one"
-            )
+            cause = f"the columns {twins} mean the same; keep one, or choose with --data.columns"
+            raise bad_line(self.file, self.header_line, cause)
         return found[0] if found else None
 
     def others(self, *used: int | None) -> dict[int, str]:
@@ -68,19 +91,36 @@ class Table:
             raise bad_line(self.file, first, "a quote is left open") from None
 
 
-def find_table(file: Path, *wanted: Collection[str]) -> Table | None:
+def find_table(file: Path, *wanted: Collection[str], text: str | None = None) -> Table | None:
     """The table whose header has a column from each of the `wanted` sets of names."""
-    lines = read_text(file).split("\n")
-    for (number, line), delimiter in product(enumerate(lines[:LINES_BEFORE_HEADER], 1), DELIMITERS):
-        columns = _column_names(line, delimiter)
-        if all(any(column in names for column in columns) for names in wanted):
-            return Table(file, lines, number, delimiter)
+    for table in _possible_tables(file, text):
+        if all(any(column in names for column in table.columns) for names in wanted):
+            return table
     return None
 
 
-def _column_names(line: str, delimiter: str) -> list[str]:
+def likeliest_table(file: Path, *hints: Collection[str]) -> Table:
+    """The header has the most of the first `hints`, then of the next, and then the most cells."""
+
+    def merit(table: Table) -> list[int]:
+        named = set(table.columns) - {""}
+        return [*(len(named.intersection(names)) for names in hints), len(named)]
+
+    return max(_possible_tables(file, None), key=merit)
+
+
+def column_name(cell: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", cell).casefold())
+
+
+def _possible_tables(file: Path, text: str | None) -> Iterator[Table]:
+    lines = (read_text(file) if text is None else text).split("\n")
+    for number, delimiter in product(range(min(len(lines), LINES_BEFORE_HEADER)), DELIMITERS):
+        yield Table(file, lines, number + 1, delimiter)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
     try:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:  # a line too long to be a header
         return []
-    return [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]

@@ -1,10 +1,12 @@
 """What all annotation files have in common: lines, labels, and errors that point to a line."""
 
 import functools
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tsm.errors import TSMError
 
@@ -26,6 +28,16 @@ def read_text(file: Path) -> str:
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise bad_line(file, number, "this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')}; the JSON is cut short or damaged"
+        raise bad_line(file, error.lineno, cause) from None
+    except (RecursionError, ValueError) as error:
+        raise TSMError(f"{file} is not JSON: {error}") from None
 
 
 def numbered_lines(file: Path) -> Iterator[tuple[int, str]]:

@@ -6,12 +6,14 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tsm.config import DataConfig
 from tsm.data.catalog.class_folders import holds_frames, videos_under
 from tsm.data.catalog.clip_table import find_clip_table, read_clips
 from tsm.data.catalog.listing import Example
 from tsm.data.catalog.locator import Locator
 from tsm.data.catalog.manifest import MANIFEST
 from tsm.data.catalog.sources import TABLE_SUFFIXES, read_catalog
+from tsm.data.catalog.tools.formats import is_exported_table
 from tsm.errors import TSMError
 
 Entry = TypeVar("Entry")
@@ -43,8 +45,9 @@ def videos_in(entry: Entry) -> list[Entry | str | Span]:
 
 def _listed(data: Path) -> Iterator[str | Span]:
     rows: list[tuple[Path, Example]]
-    if data.is_file() and (table := find_clip_table(data, is_test=True)):
-        examples = read_clips(table, "test", Locator(data.parent), labels=False)
+    is_own_file = data.is_file() and not is_exported_table(data)
+    if is_own_file and (table := find_clip_table(data, is_test=True)):
+        examples = read_clips(table, "test", Locator(data.parent), DataConfig(), labels=False)
         rows = [(data.parent / example.name, example) for _, _, example in examples]
     else:
         catalog = read_catalog(data)

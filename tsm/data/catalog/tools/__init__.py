@@ -1,0 +1,1 @@
+"""The files of labelling tools and of benchmarks with intervals: a module a format."""
