@@ -7,6 +7,7 @@ from matplotlib import colormaps
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.typing import ColorType
 
 from tsm.data.catalog.text import escaped
 from tsm.data.interval_report import Timeline, extent_of, worth_drawing
@@ -25,11 +26,12 @@ def save_interval_plot(path: Path, timelines: list[Timeline]) -> None:
     drawn = worth_drawing(timelines, MAX_ROWS)
     counts = Counter(label for timeline in drawn for _, _, label in timeline["intervals"])
     commonest = sorted(label for label, _ in counts.most_common(len(COLOURS)))
-    colours: dict[str, object] = dict(zip(commonest, COLOURS, strict=False))
+    colours: dict[str, ColorType] = dict(zip(commonest, COLOURS, strict=False))
     longest = max(map(extent_of, drawn)) or 1
     unit = 60 if longest > 600 else 1
 
-    boxes, fills = [], []
+    boxes = []
+    fills: list[ColorType] = []
     for row, timeline in enumerate(drawn):
         seconds, top = extent_of(timeline), row - HEIGHT / 2
         boxes.append(_box(0, seconds / unit, top, HEIGHT))

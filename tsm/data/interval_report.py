@@ -31,7 +31,9 @@ def interval_report(catalog: Catalog, measured: Mapping[str, float]) -> dict[str
     tally = tally_of(catalog)
     seconds = {**tally.seconds, **measured}
     intervals: dict[str, list[list[Any]]] = {name: [] for name in catalog.names()}
-    lengths = defaultdict(list)
+    lengths: dict[str, list[float | None]] = defaultdict(
+        list, {name: [] for name in catalog.classes}
+    )
     for examples in catalog.labelled_splits().values():
         for name, label, start, end in examples:
             if label != catalog.background:
@@ -48,7 +50,7 @@ def interval_report(catalog: Catalog, measured: Mapping[str, float]) -> dict[str
         "hours": sum(map(extent_of, timelines)) / 3600,
         "events": {
             label: {"count": len(own), "seconds": spread([*filter(None, own)])}
-            for label, own in ({name: [] for name in catalog.classes} | lengths).items()
+            for label, own in lengths.items()
         },
         "left_out": dict(tally.left_out),
         "shortened": dict(tally.shortened),

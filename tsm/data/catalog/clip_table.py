@@ -58,7 +58,7 @@ def find_clip_table(
 ) -> Table | None:
     """A table without labels is a test file, or has no column that could be a misnamed label."""
     if roles := {role: name for role, name in (columns or {}).items() if role != "group"}:
-        table: Table | None = _table_with(file, roles, is_test)
+        table = _table_with(file, roles, is_test)
     else:
         table = find_table(file, PATH, LABEL) or find_table(file, PATH)
     if table and not is_test and table.column(LABEL, "label") is None:
@@ -70,8 +70,10 @@ def find_clip_table(
     return table
 
 
-def _table_with(file: Path, roles: dict[str, str], is_test: bool) -> Table:
+def _table_with(file: Path, roles: dict[str, str], is_test: bool) -> Table | None:
     table = likeliest_table(file, {*map(column_name, roles.values())} | PATH | LABEL)
+    if not table.listed():
+        return None
     if is_test and column_name(roles.get("label", "")) not in table.columns:
         roles.pop("label", None)
     table.assign(roles)
@@ -128,8 +130,9 @@ def read_clips(
                 raise ValueError(f"{cause}; {NO_LABEL}")
             if TOTAL.fullmatch(name := locator.find(cells[path_at])) and not locator.has(name):
                 raise ValueError(f"there is no video {name!r}; remove the row of totals")
-            for label in found or [None]:
-                yield number, split, Example(name, label, start, end)
+            examples = [Example(name, label, start, end) for label in found]
+            for example in examples or [Example(name, None, start, end)]:
+                yield number, split, example
         except ValueError as error:
             raise bad_line(table.file, number, error) from None
 

@@ -58,7 +58,8 @@ def _by_folder(catalog: Catalog) -> dict[str, str]:
     # Only a label of all its videos names a folder: person 1 may well do action 1.
     shared: dict[str, set[str]] = {}
     for name, own in labels.items():
-        shared[folder] = shared.get(folder := posixpath.dirname(name), own) & own
+        folder = posixpath.dirname(name)
+        shared[folder] = shared.get(folder, own) & own
     of_folder = {folder: _without(folder, {*SPLIT_NAMES, *own}) for folder, own in shared.items()}
     groups = {name: of_folder[posixpath.dirname(name)] for name in labels}
     bare = {name for name, group in groups.items() if not group}

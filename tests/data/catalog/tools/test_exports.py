@@ -126,6 +126,7 @@ def test_a_tools_intervals_can_be_predicted(tmp_path):
         ("x.xml", "<annotation><object/></annotation>", "is not a file of labels that tsm knows"),
         ("x.json", '{"database": {"a": ', "line 1: .*cut short or damaged"),
         ("x.json", "[" * 100_000, "is not JSON"),
+        ("x.json", '// a note\n{\n"file": {\n"a": 1}}', "line 1: .*cut short or damaged"),
         ("x.eaf", "", "cut short or damaged"),
         ("x.zip", "PK", "cut short or damaged"),
         ("x.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotations>&b;</annotations>', "XML entities"),

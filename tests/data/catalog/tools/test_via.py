@@ -48,7 +48,15 @@ def test_two_attributes_need_a_choice(tmp_path):
     assert read(tmp_path, files, labels_from="also").classes == ["eat", "look"]
 
 
-@pytest.mark.parametrize("text", [SEGMENTS, GENERAL, "\ufeff" + GENERAL.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        SEGMENTS,
+        SEGMENTS.replace("CSV_HEADER", "Csv Header"),
+        GENERAL,
+        "\ufeff" + GENERAL.replace("\n", "\r\n"),
+    ],
+)
 def test_both_kinds_of_csv(tmp_path, text):
     assert rows_of(read(tmp_path, {"x.csv": text})) == [("a, 1.mp4", "sit", 1, 2.5)]
     with pytest.raises(TSMError, match=r"x\.csv, line \d: "):

@@ -177,7 +177,7 @@ def _splits_of(named: Named) -> dict[str, str | None]:
 
 
 def _rows(named: Named, splits: dict[str, str | None], config: DataConfig) -> Splits:
-    rows = defaultdict(list)
+    rows: Splits = defaultdict(list)
     for name, recording in named:
         split = splits[recording.subset]
         events = [

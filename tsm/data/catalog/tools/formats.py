@@ -70,11 +70,12 @@ def content_of(file: Path) -> Any:
             return _unzipped(file)
         if suffix in DOCUMENT_SUFFIXES:
             with file.open("rb") as stream:
-                first = stream.read(4096).lstrip(BEFORE_CONTENT)[:1]
+                head = stream.read(4096).lstrip(BEFORE_CONTENT)
                 stream.seek(0)
-                if first == b"<" or suffix == ".eaf":
+                if head.startswith(b"<") or suffix == ".eaf":
                     return _parse_xml(file, stream)
-            return read_json(file) if first in (b"[", b"{") or suffix == ".boris" else None
+            is_json = head.startswith(b"[") or b"{" in head or suffix == ".boris"
+            return read_json(file) if is_json else None
     except OSError as error:
         raise TSMError(f"cannot read {file}: {error.strerror}") from None
     return _foreign_text(file) if suffix in TEXT_SUFFIXES else None

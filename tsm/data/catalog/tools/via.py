@@ -14,10 +14,10 @@ from tsm.data.catalog.tools import choice
 from tsm.data.catalog.tools.recording import OTHER_VIEWS, Interval, Recording, number
 from tsm.data.catalog.tools.videos import Videos
 
-VIDEO, CHECKBOX = "4", "2"
+VIDEO, CHECKBOX = 4, 2
 NO_VIDEO = "pictures and sound files"
 ATTRIBUTES = re.compile(r"^\W*# ATTRIBUTES? = (.*)", re.MULTILINE)
-COMMENT = re.compile(r'^"?#(?! CSV_HEADER).*', re.MULTILINE)
+COMMENT = re.compile(r'^"?#(?!.*file.?list).*', re.MULTILINE | re.IGNORECASE)
 BACKSLASHED_ROW = re.compile(r'^.*"[{[]\\".*', re.MULTILINE)
 
 
@@ -39,7 +39,7 @@ def _read_project(project: dict[str, Any]) -> Iterator[Recording]:
     views = {}
     for key, view in project["view"].items():
         files = [project["file"][str(fid)] for fid in view["fid_list"]]
-        if not (videos := [file for file in files if str(file.get("type", VIDEO)) == VIDEO]):
+        if not (videos := [file for file in files if number(file.get("type", VIDEO)) == VIDEO]):
             views[key] = Recording((), fault=NO_VIDEO)
             continue
         source = videos[0].get("src")
@@ -60,8 +60,9 @@ def _read_table(file: Path, text: str) -> Iterator[Recording]:
     line = ATTRIBUTES.search(text)
     attributes = json.JSONDecoder().raw_decode(line[1])[0] if line else {}
     text = BACKSLASHED_ROW.sub(lambda row: row[0].replace('\\"', '""'), COMMENT.sub("", text))
-    table, recordings = _table(file, text), {}
-    assert table
+    if not (table := _table(file, text)):
+        raise ValueError("the header is missing")
+    recordings: dict[str, Recording] = {}
     for line_number, cells in table.rows():
         row = dict(zip(table.columns, cells, strict=False))
         try:
@@ -95,7 +96,9 @@ def _intervals(
         if isinstance(attribute, str):
             attribute = {"aname": attribute}
         options = attribute.get("options") or {}
-        ticked = str(value).split(",") if str(attribute.get("type")) == CHECKBOX else [str(value)]
+        ticked = (
+            str(value).split(",") if number(attribute.get("type", 0)) == CHECKBOX else [str(value)]
+        )
         labels = [str(options.get(each, each)) for each in ticked if each and value is not None]
         intervals += [Interval(start, end, label, attribute["aname"]) for label in labels]
     return intervals or [Interval(start, end, "")] * bool(times)

@@ -96,7 +96,7 @@ class Videos:
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[str]]:
-        names = defaultdict(list)
+        names: dict[str, list[str]] = defaultdict(list)
         for stem, found in find_by_stem(self._root).items():
             uploaded = re.sub(r"[^-\w.]", "", loose(stem).strip().replace(" ", "_"))
             for key in {loose(stem), uploaded}:
