@@ -40,7 +40,8 @@ def encode(clip: Path, path: Path, seconds: int) -> None:
     grain = np.random.default_rng(0).integers(4, size=(SIZE[1] * 3 // 2, SIZE[0]), dtype=np.uint8)
     with av.open(clip) as source, av.open(path, "w") as target:
         stream = target.add_stream("h264", RATE, options)
-        stream.width, stream.height, stream.bit_rate, stream.thread_type = *SIZE, BITS, "FRAME"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.bit_rate, codec.thread_type = *SIZE, BITS, "FRAME"
         for frame in islice(cycle(source.decode(video=0)), seconds * RATE):
             planes = frame.reformat(*SIZE, "yuv420p").to_ndarray().clip(max=251) + grain
             target.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
@@ -49,7 +50,7 @@ def encode(clip: Path, path: Path, seconds: int) -> None:
 
 def decode(path: Path, threads: str = "NONE") -> None:
     with av.open(path) as container:
-        container.streams.video[0].thread_type = threads
+        container.streams.video[0].codec_context.thread_type = threads
         for _ in container.decode(video=0):
             pass
 
@@ -73,6 +74,9 @@ class Bench:
         """The seconds of a whole Python process."""
         start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
         env = os.environ | {"XDG_CACHE_HOME": str(self.folder / "cache")}
+        # pip leaves compiled bytecode, but not every image has it.
+        env = {"PYTHONPYCACHEPREFIX": str(self.folder / "bytecode")} | env
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
         with (log := self.folder / "log").open("w") as file:
             process = subprocess.Popen(command, cwd=checkout, env=env, stdout=file, stderr=file)
             _, status, usage = os.wait4(process.pid, 0)

@@ -34,7 +34,8 @@ def join(path: Path, clips: list[Path], seed: int) -> list[Row]:
     rng, rows, count = np.random.default_rng(seed), [], 0
     with av.open(path, "w") as container:
         stream = container.add_stream("h264", RATE, {"crf": "18", "preset": "veryfast", "g": "30"})
-        stream.height, stream.width = open_video(clips[0]).read([0]).shape[1:3]
+        codec = stream.codec_context
+        codec.height, codec.width = open_video(clips[0]).read([0]).shape[1:3]
         for clip in (clips[at] for at in rng.permutation(len(clips))):
             video, speed = open_video(clip), np.exp(rng.uniform(*np.log(SPEEDS)))
             frames = video.read(np.arange(0, len(video) - 1e-6, speed).astype(int)).numpy()

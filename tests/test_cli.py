@@ -49,7 +49,7 @@ def test_evaluate_finds_the_held_out_videos_again(tsm, folder):
     status, out, _ = tsm("evaluate run/model.safetensors data --split val --json --device cpu")
     assert status == 0
     assert json.loads(out) == {
-        "split": "val",
+        **{"split": "val", "roc_auc": 1, "average_precision": 1},
         **metrics["epochs"][metrics["saved_epoch"] - 1]["val"],
     }
 

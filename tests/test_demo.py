@@ -22,3 +22,10 @@ def test_without_the_shift_it_stays_at_chance(tmp_path):
     flags = ["--config", "demo", "--model.shift", "none", "--out", str(tmp_path / "run")]
     assert main(["train", str(tmp_path / "videos"), *flags]) == 0
     assert top1(tmp_path / "run") == pytest.approx(1 / 3, abs=0.05)
+
+
+@pytest.mark.exhaustive
+def test_the_demo_of_events_finds_them_at_the_edge_of_the_frame(tmp_path, capsys):
+    assert main(["demo", "--events", "--out", str(tmp_path)]) == 0
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["events"]["f1"] >= 0.85
+    assert "test: live events" in capsys.readouterr().out

@@ -12,7 +12,8 @@ from tsm import TSMError
 from tsm.data import BatchTransform, collate, workers
 from tsm.data.augmentation import View
 from tsm.data.batch import Clip
-from tsm.data.workers import allowed_cpus, default_workers, in_threads, map_unordered
+from tsm.data.workers import allowed_cpus, default_workers, map_unordered
+from tsm.video.threads import in_threads
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import tsm
 from tests.inference.model_files import write_model
 from tests.toys import ColourModel, colour_frames, write_colours
 from tsm.cli import main
+from tsm.inference.recognizer import Recognizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -73,3 +74,22 @@ def test_a_table_becomes_a_row_for_each_of_its_own(videos, tmp_path, capsys):
 def test_a_folder_without_videos_is_named(recognizer, tmp_path):
     with pytest.raises(tsm.TSMError, match="holds no videos"):
         list(recognizer.predict_many(tmp_path))
+
+
+def test_a_lone_span_and_a_table_whose_videos_lie_elsewhere(recognizer, videos, tmp_path):
+    span = str(videos / "red/s0.mp4"), 0, 1
+    (table := tmp_path / "rows.csv").write_text("path,start,end\nred/s0.mp4,0,1\n")
+    expected = [(span, recognizer.predict(span))]
+    assert list(recognizer.predict_many(span)) == expected
+    assert list(recognizer.predict_many(table, root=videos)) == expected
+
+
+def test_an_interruption_keeps_the_rows_so_far(videos, tmp_path, monkeypatch):
+    def interrupted(*arguments, **options):
+        yield "first.mp4", [("a", 0.5)]
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Recognizer, "predict_many", interrupted)
+    model, out = write_model(tmp_path / "model.safetensors"), tmp_path / "results.csv"
+    assert main(["predict", str(model), str(videos), "--out", str(out)]) == 130
+    assert out.read_text().splitlines()[1:] == ["first.mp4,,,a,0.5,"]

@@ -37,7 +37,7 @@ def trained(data, tmp_path_factory):
     return tsm.train(data, tmp_path_factory.mktemp("run"), config=config)
 
 
-@pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "all_ops"}))
+@pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "demo_events", "all_ops"}))
 def test_each_recipe_takes_a_few_steps(data, tmp_path, name):
     small = {"model.pretrained": False, "data.size": 16, "data.workers": 0, "device": "cpu"}
     config = load_config(name, small | {"train.epochs": 1, "train.batch_size": 2})

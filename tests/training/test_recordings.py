@@ -5,6 +5,7 @@ import json
 import signal
 from dataclasses import replace
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -201,3 +202,30 @@ def test_crossval_scores_each_clip_once_and_keeps_groups_apart(tmp_path):
     assert results["mean"]["videos"] == 6
     with pytest.raises(tsm.TSMError, match="at most 4 fold"):
         tsm.crossval(data, tmp_path / "more", folds=5, config=config)
+
+
+def test_damage_costs_a_recording_only_its_windows(tmp_path, caplog):
+    table = write_recordings(tmp_path, ["train", "val"])
+    for video in tmp_path.glob("*.mp4"):
+        with av.open(video) as container:
+            packets = [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+        content = bytearray(video.read_bytes())
+        for position, size in packets[100:160]:
+            content[position : position + size] = bytes(size)
+        video.write_bytes(content)
+    run = tsm.train(table, tmp_path / "run", config=window_config(), model=colour_model())
+    events = json.loads((run / "metrics.json").read_text())["events"]
+    assert 4 <= events["hits"] < 8 and events["hours"] < 42 / 3600
+    assert caplog.text.count("Skipping the windows that meet damage") == 2
+
+
+def test_a_sheet_shows_windows_and_an_empty_recording_is_all_background(
+    recognizer, table, tmp_path
+):
+    tsm.inspect(table, config=window_config(), sheet=tmp_path / "sheet.png")
+    assert (tmp_path / "sheet.png").exists()
+    write_recording(tmp_path / "quiet.mp4", [], 10)
+    (quiet := tmp_path / "quiet.csv").write_text("path,label,start,end\nquiet.mp4,,,\n")
+    scores = tsm.evaluate(recognizer, quiet, events=True)
+    assert (scores["top1"], scores["events"]["false_alarms"]) == (1, 0)
+    assert scores["events"]["false_alarms_per_hour_at_most"] == pytest.approx(3 * 360, rel=0.01)

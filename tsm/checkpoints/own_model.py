@@ -28,7 +28,7 @@ def save(
     overwrite: bool = False,
     **preprocessing: Any,
 ) -> Path:
-    """Writes a model file, which `tsm.load` and every command take.
+    """Writes a model file, for `tsm.load`. The commands take that of a `tsm.TSM`.
 
     Args:
         model: A `tsm.TSM`, or a module of your own from clips [B, T, 3, H, W] to logits.
@@ -70,8 +70,11 @@ def describe(
     window: float | None = None,
     multi_label: bool = False,
     background: str = NO_ACTION,
+    **unknown: Any,
 ) -> ModelInfo:
     """It runs the model once, to see that it takes such clips and has that many outputs."""
+    if unknown:
+        raise ArgumentTypeError(f"there is no argument {min(unknown)}; see help(tsm.save)")
     names = [] if isinstance(classes, str) else list(classes)
     is_named = {type(name) for name in names} == {str} and len(set(names)) == len(names)
     require(is_named, "classes", classes, "a list of different names")

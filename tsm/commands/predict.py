@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top_k", type=int, default=TOP_K, metavar="K", help="Classes to show.")
     add("--json", action="store_true", help="Print JSON, a line a video.")
     add("--out", metavar="FILE", help="A new .csv file, with a row a video.")
+    add("--data.root", type=str, metavar="DIR", help="Where the videos of a table lie.")
     add("--data.workers", type=int, metavar="N", help="Processes that decode.")
 
 
@@ -29,37 +30,42 @@ def run(arguments: Namespace) -> int:
     results = load_recognizer(arguments).predict_many(
         arguments.VIDEO,
         arguments.get("top_k", TOP_K),
+        root=arguments.get("data.root"),
         workers=arguments.get("data.workers"),
         # Lines on the same terminal would break the bar up.
         progress=not sys.stdout.isatty() or bool(out and not arguments.get("json")),
     )
     rows: list[dict[str, Any]] = []
-    for video, ranking in results:
-        names = ("video", "start", "end")
-        place = dict(zip(names, video if isinstance(video, tuple) else [video], strict=False))
-        if isinstance(ranking, TSMError):
-            report(ranking)
-            rows.append(place | {"video": masked(str(place["video"])), "error": str(ranking)})
-            continue
-        rows.append(place | _columns(ranking))
-        if arguments.get("json"):
-            predictions = [{"label": label, "probability": p} for label, p in ranking]
-            print(json.dumps({**place, "predictions": predictions}), flush=True)
-        elif not out:
-            name = ("{video}, {start:g} to {end:g} s" if "end" in place else "{video}").format(
-                **place
-            )
-            print(f"{name}: " + ", ".join(f"{label} {p:.1%}" for label, p in ranking), flush=True)
-    failed = sum("error" in row for row in rows)
-    if out:
-        header = ["video", "start", "end", "prediction", "probability"]
-        header += [
-            *dict.fromkeys(k for row in rows for k in row if k not in [*header, "error"]),
-            "error",
-        ]
-        write_file(out, as_csv([header, *(map(row.get, header) for row in rows)]))
-        print(f"Wrote {out}: {len(rows)} videos, of which {failed} failed", file=sys.stderr)
+    try:
+        for video, ranking in results:
+            names = ("video", "start", "end")
+            place = dict(zip(names, video if isinstance(video, tuple) else [video], strict=False))
+            if isinstance(ranking, TSMError):
+                report(ranking)
+                rows.append(place | {"video": masked(str(place["video"])), "error": str(ranking)})
+                continue
+            rows.append(place | _columns(ranking))
+            if arguments.get("json"):
+                predictions = [{"label": label, "probability": p} for label, p in ranking]
+                print(json.dumps({**place, "predictions": predictions}), flush=True)
+            elif not out:
+                print(_line(place, ranking), flush=True)
+    finally:  # an interruption keeps the rows so far
+        failed = sum("error" in row for row in rows)
+        if out and rows:
+            first = ["video", "start", "end", "prediction", "probability"]
+            header = [
+                *dict.fromkeys(k for row in [first, *rows] for k in row if k != "error"),
+                "error",
+            ]
+            write_file(out, as_csv([header, *(map(row.get, header) for row in rows)]))
+            print(f"Wrote {out}: {len(rows)} videos, of which {failed} failed", file=sys.stderr)
     return int(failed > 0)
+
+
+def _line(place: dict[str, Any], ranking: list[tuple[str, float]]) -> str:
+    name = ("{video}, {start:g} to {end:g} s" if "end" in place else "{video}").format(**place)
+    return f"{name}: " + ", ".join(f"{label} {p:.1%}" for label, p in ranking)
 
 
 def _columns(ranking: list[tuple[str, float]]) -> dict[str, object]:

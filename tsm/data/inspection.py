@@ -6,10 +6,11 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from tsm.config import ConfigSource, DataConfig, load_config
+from tsm.data.catalog.intervals import has_times
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Example
 from tsm.data.catalog.overruns import overruns
 from tsm.data.catalog.sources import read_catalog
-from tsm.data.interval_report import has_times, interval_report, spread
+from tsm.data.interval_report import interval_report, spread
 from tsm.data.workers import map_unordered
 from tsm.errors import ArgumentError, VideoError
 from tsm.files import new_file

@@ -22,11 +22,6 @@ SYMBOLS = string.ascii_uppercase + string.ascii_lowercase
 NOTHING, SEVERAL, OTHER = ".", "+", "*"
 
 
-def has_times(catalog: Catalog) -> bool:
-    rows = (row for examples in catalog.splits.values() for row in examples)
-    return catalog.tally is not None or any(row.end < math.inf for row in rows)
-
-
 def interval_report(catalog: Catalog, measured: Mapping[str, float]) -> dict[str, Any]:
     tally = tally_of(catalog)
     seconds = {**tally.seconds, **measured}

@@ -11,7 +11,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tsm.config import DataConfig, Decoder
-from tsm.data.catalog.listing import Catalog, Example, Extents
+from tsm.data.catalog.listing import Catalog, Example, Extents, Tally
 from tsm.data.skipping import Skipped
 from tsm.data.workers import map_unordered
 from tsm.errors import TSMError, VideoError
@@ -31,11 +31,6 @@ class Recording(NamedTuple):
     start: float
     end: float
     events: list[Example]
-
-
-def has_times(catalog: Catalog) -> bool:
-    rows = (example for examples in catalog.splits.values() for example in examples)
-    return catalog.has_intervals or any(example.end < math.inf for example in rows)
 
 
 def holds_recordings(catalog: Catalog, config: DataConfig) -> bool:
@@ -78,7 +73,12 @@ def measured(
     missing, splits = catalog.missing(), list(splits)
     names = [*{e.name: None for s in splits for e in catalog.splits[s] if e.name not in missing}]
     paths = [catalog.path_of(name) for name in names]
-    durations = dict(map_unordered(partial(_duration, config.decoder), paths, config.workers))
+    tally = catalog.tally or Tally(0, 0)
+    durations: dict[Path, float | VideoError] = {
+        catalog.path_of(name): tally.seconds[name] for name in tally.opened
+    }
+    unknown = [path for path in paths if path not in durations]
+    durations.update(map_unordered(partial(_duration, config.decoder), unknown, config.workers))
     rows = defaultdict(list)
     for split, examples in catalog.splits.items():
         for example in examples:

@@ -25,12 +25,18 @@ class Skipped:
     def __init__(self, total: int, share: float, remedy: str) -> None:
         self._total, self._share, self._remedy = total, share, remedy
         self._clips: set[tuple[str, float, float]] = set()
+        self._damaged: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._clips)
 
-    def add(self, failure: Failure) -> None:
-        if failure.clip not in self._clips:
+    def add(self, failure: Failure, is_window: bool = False) -> None:
+        """A window is only a part of a recording, and does not count against it."""
+        if is_window:
+            if (path := failure.clip[0]) not in self._damaged:
+                self._damaged.add(path)
+                log.warning("Skipping the windows that meet damage, as in %s", failure.message)
+        elif failure.clip not in self._clips:
             self._clips.add(failure.clip)
             self._check(failure.message)
             log.warning("Skipping %s", failure.message)

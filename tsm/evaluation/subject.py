@@ -21,12 +21,12 @@ from tsm.config import (
     Precision,
     load_config,
 )
+from tsm.data.catalog.intervals import has_times
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.catalog.split_file import read_split, split_again
 from tsm.data.clips import check_labels, classes_to_learn
 from tsm.data.recordings import (
-    has_times,
     holds_recordings,
     measured,
     recordings_of,

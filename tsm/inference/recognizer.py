@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.checkpoints.own_model import describe, unwrapped
-from tsm.config import LABEL_STUDIO_RATE, Precision, require, require_within
+from tsm.config import LABEL_STUDIO_RATE, Precision, require, require_choice, require_within
 from tsm.data.catalog.unlabelled import Span, videos_in
 from tsm.device import choose_device, place
 from tsm.errors import ArgumentError, TSMError, VideoError
@@ -26,7 +26,7 @@ from tsm.inference.series import slot_probabilities
 from tsm.inference.stream import Stream
 from tsm.inference.timeline import Timeline, find_segments
 from tsm.inference.timeline_outputs import Outputs
-from tsm.inference.videos import Video, run_on_video, run_on_videos
+from tsm.inference.videos import Video, is_span, run_on_video, run_on_videos
 from tsm.inference.windows import Windows
 from tsm.models.network import TSM
 from tsm.progress import ProgressBar, say
@@ -79,18 +79,20 @@ class Recognizer:
         videos: File | Iterable[Video],
         top_k: int = 5,
         *,
+        root: File | None = None,
         workers: int | None = None,
         progress: bool = False,
     ) -> Iterator[tuple[Video, Ranking | TSMError]]:
         """Each video in turn, with what `predict` gives for it or the error that it raises.
 
-        A folder of videos or a table stands for all that it holds. `workers` processes decode, by
-        default as many as there are CPUs. `progress` draws a bar if stderr is a terminal.
+        A folder of videos or a table stands for all that it holds, and `root` is where a table's
+        videos lie. `workers` processes decode; by default their number follows the CPUs.
+        `progress` draws a bar if stderr is a terminal.
         """
         check_top_k(top_k)
         require((workers or 0) >= 0, "workers", workers, "at least 0")
-        entries = [videos] if isinstance(videos, str | PathLike) else videos
-        found: list[Any] = [video for entry in entries for video in videos_in(entry)]
+        entries: Any = [videos] if isinstance(videos, str | PathLike) or is_span(videos) else videos
+        found: list[Any] = [video for entry in entries for video in videos_in(entry, root)]
         engine = self._engine()
         outputs = run_on_videos(found, self._steps, engine, engine.device, workers)
         with ProgressBar("predicting", len(found), shown=progress) as bar:
@@ -258,6 +260,7 @@ def as_recognizer(
     fused: bool = True,
 ) -> Recognizer:
     """A file is loaded on `device`. A module stays where it is, and needs a `description`."""
+    require_choice("precision", precision, Precision)
     if not isinstance(model, str | PathLike | Recognizer):
         model = unwrapped(model)
         if "classes" not in description:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -91,16 +92,21 @@ def run_on_video(
     return output
 
 
+def is_span(video: object) -> bool:
+    kinds = [isinstance(part, str | PathLike) for part in video] if isinstance(video, tuple) else []
+    return kinds == [True, False, False]
+
+
 def _plan(video: Video, steps: Preprocessing) -> Views | TSMError:
     try:
         if isinstance(video, str | PathLike):
             return Views(local_path(video), steps)
-        if isinstance(video, tuple) and len(video) == 3 and isinstance(video[0], str | PathLike):
+        if isinstance(video, tuple) and is_span(video):
             path, start, end = video
-            is_span = isinstance(start, Real) and isinstance(end, Real) and 0 <= start < end
-            require(is_span, "a video's start and end", (start, end), "rising seconds")
+            rises = isinstance(start, Real) and isinstance(end, Real) and 0 <= start < end
+            require(rises, "a video's start and end", (start, end), "rising seconds")
             return Views(local_path(path), steps, start, end)
         steps.require_rgb()
-        return Views(InMemory(video), steps)
+        return Views(InMemory(cast(Tensor, video)), steps)
     except TSMError as error:
         return error

@@ -1,4 +1,4 @@
-"""Trains and scores models."""
+"""Trains models."""
 
 from tsm.training.optimizer import parameter_groups
 from tsm.training.trainer import train

@@ -12,10 +12,11 @@ from tsm.data.catalog.holdout import (
     hold_out_by_time,
     warn_of_shared_sources,
 )
+from tsm.data.catalog.intervals import has_times
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Example, Splits, ordered
 from tsm.data.catalog.split_file import read_split, write_split
 from tsm.data.clips import classes_to_learn
-from tsm.data.recordings import has_times, holds_recordings, measured, settled
+from tsm.data.recordings import holds_recordings, measured, settled
 from tsm.data.skipping import Skipped
 from tsm.distributed import processes, rank
 from tsm.errors import TSMError

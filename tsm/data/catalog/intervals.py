@@ -72,6 +72,15 @@ def with_background(catalog: Catalog, background: str) -> Catalog:
     return replace(catalog, classes=classes, splits=splits, background=background)
 
 
+def has_times(catalog: Catalog) -> bool:
+    rows = (row for examples in catalog.splits.values() for row in examples)
+    return (
+        catalog.has_intervals
+        or catalog.tally is not None
+        or any(row.end < math.inf for row in rows)
+    )
+
+
 def tally_of(catalog: Catalog) -> Tally:
     """A row that only lists its recording is no interval."""
     rows = (row for examples in catalog.labelled_splits().values() for row in examples)
@@ -82,7 +91,11 @@ def tally_of(catalog: Catalog) -> Tally:
 def fit_to_videos(catalog: Catalog, config: DataConfig, lengths: Mapping[str, Length]) -> Catalog:
     """Each recording keeps the intervals that lie in it, or else one row that lists it as empty."""
     catalog = with_background(catalog, config.background)
-    tally = replace(tally_of(catalog), seconds={name: n.seconds for name, n in lengths.items()})
+    tally = replace(
+        tally_of(catalog),
+        seconds={name: length.seconds for name, length in lengths.items()},
+        opened=frozenset(name for name, length in lengths.items() if length.frames),
+    )
     splits, lost = dict(catalog.splits), set()
     for split, rows in catalog.labelled_splits().items():
         kept = []

@@ -49,6 +49,8 @@ class Tally:
     shortened: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     """The known lengths of the recordings: the video's own, or else what the file states."""
+    opened: frozenset[str] = frozenset()
+    """Those whose length is the video's own."""
 
 
 @dataclass(frozen=True)

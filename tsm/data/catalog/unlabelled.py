@@ -27,13 +27,13 @@ class Span(NamedTuple):
     end: float
 
 
-def videos_in(entry: Entry) -> list[Entry | str | Span]:
+def videos_in(entry: Entry, root: str | PathLike[str] | None = None) -> list[Entry | str | Span]:
     """Whatever is not a table or a folder of videos is itself the video."""
     if not isinstance(entry, str | PathLike):
         return [entry]
     path = Path(entry)
     if (path / MANIFEST).exists() or (path.suffix.lower() in TABLE_SUFFIXES and path.is_file()):
-        return list(_listed(path))
+        return list(_listed(path, Path(root).expanduser() if root else path.parent))
     if not path.is_dir():
         return [entry]
     if found := [str(path / name) for name in videos_under(path)]:
@@ -43,14 +43,14 @@ def videos_in(entry: Entry) -> list[Entry | str | Span]:
     raise TSMError(f"{path} holds no videos and no numbered frames")
 
 
-def _listed(data: Path) -> Iterator[str | Span]:
+def _listed(data: Path, root: Path) -> Iterator[str | Span]:
     rows: list[tuple[Path, Example]]
     is_own_file = data.is_file() and not is_exported_table(data)
     if is_own_file and (table := find_clip_table(data, is_test=True)):
-        examples = read_clips(table, "test", Locator(data.parent), DataConfig(), labels=False)
-        rows = [(data.parent / example.name, example) for _, _, example in examples]
+        examples = read_clips(table, "test", Locator(root), DataConfig(), labels=False)
+        rows = [(root / example.name, example) for _, _, example in examples]
     else:
-        catalog = read_catalog(data)
+        catalog = read_catalog(data, DataConfig(root=str(root)))
         rows = [(catalog.path_of(e.name), e) for split in catalog.splits.values() for e in split]
     if not rows:
         raise TSMError(f"{data} lists no videos")
