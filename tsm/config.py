@@ -1,5 +1,6 @@
 """The settings of a training run: defaults, then one recipe, then flags."""
 
+import functools
 import json
 import math
 import re
@@ -459,6 +460,13 @@ def _dotted(settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
     return dotted
 
 
+@functools.cache
+def _settings_parser() -> ArgumentParser:
+    """It is slow to make, as jsonargparse reads the dataclasses' source."""
+    add_settings(parser := ArgumentParser(exit_on_error=False))
+    return parser
+
+
 def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
     """Checks the names and types of dotted settings, and nests them among the defaults."""
     defaults = Config().dotted()
@@ -473,10 +481,8 @@ def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
             if isinstance(item, list | tuple | Mapping):
                 raise ArgumentError(f"{origin}: {name} must be one value or a flat list")
             check_nesting(str(item), f"{origin}: {name}")  # jsonargparse reads text as YAML
-    parser = ArgumentParser(exit_on_error=False)
-    add_settings(parser)
     try:
-        values = parser.parse_object(settings)
+        values = _settings_parser().parse_object(settings)
     except (OverflowError, ParserError) as error:
         raise ArgumentError(f"{origin}: {error}") from None
     # jsonargparse lets null pass for any type.

@@ -11,6 +11,7 @@ from tests.toys import ColourModel, colour_frames
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.data.preprocessing import Preprocessing
 from tsm.inference.engine import Engine
+from tsm.inference.feed import Feed
 from tsm.inference.recognizer import Recognizer
 from tsm.video.pace import Pace
 
@@ -201,3 +202,17 @@ def test_the_pace_neither_drifts_nor_bursts():
 def test_bad_arguments_are_named(colours, options, arguments, message):
     with pytest.raises(tsm.TSMError, match=message):
         colours.stream(**options).push(*arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("framing", [{}, {"fit": "stretch", "region": [0.2, 0.1, 0.9, 0.6]}])
+def test_a_replayed_feed_gives_what_packing_does(framing):
+    steps = Preprocessing(
+        num_segments=1, size=16, crop_scale=0.8, mean=[0.5] * 3, std=[0.2] * 3, **framing
+    )
+    feed = Feed(steps, torch.device("cuda"))
+    for frame in [*FRAMES[:3], *noise(3, 44, 36)[:, :, ::2]]:
+        with torch.inference_mode(feed._graph is None):
+            found = feed(torch.from_numpy(frame)).cpu()
+        torch.testing.assert_close(found, prepared(frame[None], steps), atol=1e-3, rtol=0)
+    assert feed._graph

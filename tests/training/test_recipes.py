@@ -40,7 +40,7 @@ def trained(data, tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "demo_events", "all_ops"}))
 def test_each_recipe_takes_a_few_steps(data, tmp_path, name):
     small = {"model.pretrained": False, "data.size": 16, "data.workers": 0, "device": "cpu"}
-    config = load_config(name, small | {"train.epochs": 1, "train.batch_size": 2})
+    config = load_config(name, small | {"train.epochs": 1, "train.batch_size": 2, "eval.size": 18})
     metrics = json.loads((tsm.train(data, tmp_path, config=config) / "metrics.json").read_text())
     assert metrics["val"]["videos"] == 2 and 0 < metrics["epochs"][0]["loss"] < float("inf")
     for file in tmp_path.glob("*.safetensors"):  # hundreds of megabytes

@@ -79,6 +79,10 @@ class Batch:
     def pin_memory(self) -> "Batch":
         return replace(self, buffer=self.buffer.pin_memory())
 
+    def unshared(self) -> "Batch":
+        """To keep. A worker's shared memory is scarce, and holds a file open."""
+        return replace(self, buffer=self.buffer.clone()) if self.buffer.is_shared() else self
+
 
 def collate(samples: Sequence[Clip | TSMError]) -> Batch | TSMError:
     """The `collate_fn` for a `VideoDataset`. Hand its result to a `BatchTransform`."""
@@ -155,11 +159,6 @@ class BatchTransform:
         # A box ends with its label. The copy lets the buffer go while the labels are kept.
         words = buffer[: batch.boxes.nbytes].view(torch.int64).view(len(batch), -1)
         return clips, words[:, -1].clone(memory_format=torch.contiguous_format)
-
-    def _at_once(self, clips: Sequence[Clip]) -> Tensor:
-        """The shortest way for a few clips, when the GPU has nothing else to do."""
-        batch = pack(clips, pinned := self.device.type == "cuda")
-        return self._clips(batch.buffer.to(self._statistics.device, non_blocking=pinned), batch)
 
     def _clips(self, buffer: Tensor, batch: Batch) -> Tensor:
         clips = transform_clips(

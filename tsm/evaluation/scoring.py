@@ -25,7 +25,10 @@ from tsm.progress import ProgressBar
 
 
 class Scorer:
-    """`batch_size` counts views. A video's views never leave the process that cut them."""
+    """`batch_size` counts views. A video's views never leave the process that cut them.
+
+    Training, which scores in every epoch, gives its own `decoding`.
+    """
 
     def __init__(
         self,
@@ -58,9 +61,8 @@ class Scorer:
         ]
         self._rows = range(rank(), len(self._plans), processes())
         own = [self._plans[row] for row in self._rows]
-        self._pass = (
-            VideoPass(own, self._decoding, device, config.workers, batch_size) if own else None
-        )
+        place = self._decoding, device, config.workers, batch_size
+        self._pass = VideoPass(own, *place, keeps=bool(decoding)) if own else None
 
     def __len__(self) -> int:
         return len(self._plans)

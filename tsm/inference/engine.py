@@ -48,6 +48,7 @@ class Engine:
         self._fingerprint = _fingerprint(model) if self._folds else None
         self._read_by_graphs = self._replays and model.state_dict()  # whatever becomes of the model
         self._graphs: dict[str, dict[torch.Size, Graph | None]] = defaultdict(dict)
+        self._cache_shapes: dict[torch.Size, list[torch.Size]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_graphs": defaultdict(dict)}  # a copy captures its own
@@ -72,28 +73,28 @@ class Engine:
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits after each stream's next frame `[B, C, H, W]`, and the memory for the next.
 
-        The memory starts empty. It holds a causal model's caches, or else the latest clip's frames,
-        which are repeated evenly until there are enough.
+        The memory starts empty. It holds a causal model's caches, a row a stream, or else the
+        latest clip's frames, which are repeated evenly until there are enough.
         """
         if self.is_causal:
             logits, *caches = (
                 self._run(self._step, frames, *memory) if memory else self._step(frames)
             )
             return logits, caches
-        recent = [*memory, frames][-num_segments:]
+        recent = [*memory, frames.clone()][-num_segments:]
         clip = [recent[index] for index in sample_segments(len(recent), num_segments)]
         return self(torch.stack(clip, dim=1)), recent
 
-    def _run(self, function: Function, x: Tensor, *caches: Tensor) -> list[Tensor]:
+    def _run(self, function: Function, x: Tensor, *memory: Tensor) -> list[Tensor]:
         """A shape is captured when it comes a second time."""
         if not (self._replays and 0 < x.numel() <= _GRAPH_VALUES):
-            return function(x, *caches)
+            return function(x, *memory)
         graphs = self._graphs[function.__name__]
         if x.shape not in graphs:
             graphs[x.shape] = None
         elif not graphs[x.shape] and sum(map(bool, [*graphs.values()])) < _MAX_GRAPHS:
-            graphs[x.shape] = Graph(function, x, *caches)
-        return (graphs[x.shape] or function)(x, *caches)
+            graphs[x.shape] = Graph(function, x, *memory)
+        return (graphs[x.shape] or function)(x, *memory)
 
     @torch.no_grad()
     def _logits(self, clips: Tensor) -> list[Tensor]:
@@ -109,9 +110,18 @@ class Engine:
         backbone = self._backbone if self._folds else plain
         return [self._through(backbone, model.embed, model.frames_of(clips))]
 
-    def _step(self, frames: Tensor, *caches: Tensor) -> list[Tensor]:
+    def _step(self, frames: Tensor, memory: Tensor | None = None) -> list[Tensor]:
+        """The caches travel as one tensor, since the host takes long over each."""
+        caches = []
+        if memory is not None:
+            shapes = self._cache_shapes[frames.shape[1:]]
+            parts = zip(memory.split([shape.numel() for shape in shapes], 1), shapes, strict=True)
+            caches = [part.unflatten(1, shape).movedim(-1, 1) for part, shape in parts]
         with exchanging(caches) as kept:
-            return [self._through(self._causal_backbone, self._model.classifier, frames), *kept]
+            logits = self._through(self._causal_backbone, self._model.classifier, frames)
+        kept = [cache.movedim(1, -1) for cache in kept]
+        self._cache_shapes[frames.shape[1:]] = [cache.shape[1:] for cache in kept]
+        return [logits, torch.cat([cache.flatten(1) for cache in kept], 1)] if kept else [logits]
 
     @torch.no_grad()
     def _through(self, backbone: Layers, head: Layers, frames: Tensor) -> Tensor:

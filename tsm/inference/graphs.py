@@ -9,7 +9,6 @@ from torch import Tensor
 from tsm.ops._capture import capturing, own_stream
 
 Function = Callable[..., list[Tensor]]
-"""From an input and any number of caches, to an output and as many caches."""
 
 
 class Graph:
@@ -21,23 +20,28 @@ class Graph:
     def __init__(self, function: Function, *examples: Tensor) -> None:
         self._graph, self._lock = torch.cuda.CUDAGraph(), threading.Lock()
         with torch.cuda.device(examples[0].device), torch.inference_mode(False), torch.no_grad():
-            self._input, *self._caches = inputs = [example.clone() for example in examples]
+            self._inputs = [example.clone() for example in examples]
             self._stream, side = torch.cuda.current_stream(), own_stream(self._graph)
+            self._place = examples[0].get_device(), self._stream.cuda_stream
             side.wait_stream(self._stream)
             with torch.cuda.stream(side):  # a capture cannot compile, tune or make workspaces
-                function(*inputs)
+                function(*self._inputs)
             with capturing(self._graph, side):
-                self._output, *self._next_caches = function(*inputs)
+                self._outputs = function(*self._inputs)
 
-    def __call__(self, x: Tensor, *caches: Tensor) -> list[Tensor]:
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
         with self._lock:
-            stream = torch.cuda.current_stream(x.device)
-            if stream != self._stream:
-                stream.wait_stream(self._stream)
-                self._stream = stream
-            self._input.copy_(x.detach())
-            if caches:
-                torch._foreach_copy_(self._caches, caches)
-            self._graph.replay()
-            copies = torch._foreach_mul(self._next_caches, 1) if caches else ()
-            return [self._output.clone(), *copies]
+            self.lend(*arguments)
+            return [output.clone() for output in self._outputs]
+
+    def lend(self, *arguments: Tensor) -> Tensor:
+        """For a sole user: the first output, which the next call overwrites."""
+        device, handle = self._place
+        # The public form of this call takes ten times as long.
+        if torch._C._cuda_getCurrentRawStream(device) != handle:
+            (stream := torch.cuda.current_stream(device)).wait_stream(self._stream)
+            self._stream, self._place = stream, (device, stream.cuda_stream)
+        for place, argument in zip(self._inputs, arguments, strict=True):
+            place.copy_(argument.detach() if argument.requires_grad else argument)
+        self._graph.replay()
+        return self._outputs[0]

@@ -61,7 +61,9 @@ def live_series(path: str | PathLike[str], span: tuple[float, float], stream: St
     numbers = [n for n in video.frames_between(*span) if pace.admits(times[n].item())]
     steps, rows = stream._info.preprocessing, []
     for batch in load_recording(video, numbers, steps, stream._engine.device):
-        for frame, label in zip(stream._transform(batch)[0], batch.boxes["label"], strict=True):
+        for frame, label in zip(
+            stream._feed.transform(batch)[0], batch.boxes["label"], strict=True
+        ):
             if label == LOST:
                 stream.reset()
                 rows.append(np.full(len(stream._info.classes), np.nan, np.float32))

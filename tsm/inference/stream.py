@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import require
-from tsm.data.plans import cut_views
 from tsm.inference.engine import Engine, check_finite
+from tsm.inference.feed import Feed
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
 from tsm.video.in_memory import check_pixels, on_host
 from tsm.video.pace import Pace
@@ -41,7 +41,7 @@ class Stream:
         interval = (info.clip_seconds or 0) / info.preprocessing.num_segments
         self.mode, self.interval = "causal" if engine.is_causal else "window", interval
         self._engine, self._info, self._top_k, self._threshold = engine, info, top_k, threshold
-        self._transform = info.preprocessing.transform(engine.device)
+        self._feed = Feed(info.preprocessing, engine.device)
         # From the end of the time that a step speaks of, the middle of its clip, to its last frame.
         self._lag = max(info.preprocessing.num_segments - 2, 0) * interval / 2
         steps_a_clip = info.preprocessing.num_segments if engine.is_causal else 1
@@ -60,7 +60,7 @@ class Stream:
         """
         check_pixels("frame", frame, "pixels [H, W, 3]", dims=3)
         if time is None or self._pace.admits(time):
-            probabilities = self._advance(self._prepare(on_host(frame)))
+            probabilities = self._advance(self._feed(on_host(frame)))
             self._answer = ranking(probabilities, self._info.classes, self._top_k)
             if (best := self._answer[0][1]) < self._threshold:
                 self._answer = [(self._info.background, 1 - best)]
@@ -91,12 +91,6 @@ class Stream:
         self._memory: list[Tensor] = []
         self._history.clear()
         self._pace = Pace(self.interval)
-
-    def _prepare(self, frame: Tensor) -> Tensor:
-        (clip,) = cut_views(frame[None], self._info.preprocessing)
-        # A GPU takes a large frame in sooner than the host can shrink it.
-        is_quick = self._engine.device.type == "cuda"
-        return self._transform._at_once([clip if is_quick else clip.compact()])[0]
 
     def _advance(self, frame: Tensor) -> Tensor:
         """The probabilities after a model's input `[1, C, H, W]`."""

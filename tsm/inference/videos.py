@@ -1,6 +1,6 @@
 """Takes whole videos through a network, each in all its views."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tsm.config import MAX_CLIP_VALUES, require, require_within
-from tsm.data.loader import Decoding, Loader
+from tsm.data.loader import Decoding, Loaded, Loader
 from tsm.data.plans import Views
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.skipping import Failure
@@ -23,13 +23,17 @@ from tsm.video.in_memory import InMemory
 from tsm.video.readers import local_path
 
 BATCH_SIZE = 8
+KEPT_BYTES = 2**29
 
 Video = str | PathLike[str] | tuple[str | PathLike[str], float, float] | Tensor | np.ndarray
 Network = Callable[[Tensor], Tensor]
 
 
 class VideoPass:
-    """The plans differ in their videos alone. `batch_size` counts views. It may run many times."""
+    """The plans differ in their videos alone. `batch_size` counts views.
+
+    With `keeps` it is to run many times, and a small one then decodes only once.
+    """
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class VideoPass:
         workers: int | None,
         batch_size: int = BATCH_SIZE,
         tolerated: type[TSMError] = VideoError,
+        keeps: bool = False,
     ) -> None:
         steps, views = plans[0].steps, plans[0].most
         name = "the bytes of a video's views (eval.clips x eval.crops x a clip at eval.size)"
@@ -47,17 +52,25 @@ class VideoPass:
         batches = [plans[at : at + videos] for at in range(0, len(plans), videos)]
         if workers is None:
             workers = default_workers(len(batches), videos * views * steps.clip_bytes)
-        self._loader = Loader(batches, decoding, device, workers, tolerated=tolerated)
+        self._loader: Iterable[Loaded] = Loader(
+            batches, decoding, device, workers, tolerated=tolerated
+        )
+        self._keeps = keeps and len(plans) * views * steps.clip_bytes <= KEPT_BYTES
         self._transform = steps.transform(device)
 
     def run(self, network: Network) -> Iterator[Tensor | Failure]:
         """For each plan in turn, the outputs `[views, ...]` on the host, or why there are none."""
+        kept = []
         with explaining_deaths():
             for batch, outcomes in waited_for(self._loader):
+                if self._keeps:
+                    kept.append(Loaded(batch and batch.unshared(), outcomes))
                 clips = self._transform(batch)[0].split(self._batch_size) if batch else ()
                 outputs = torch.cat([*map(network, clips)]).cpu() if clips else torch.empty(0)
                 videos = iter(outputs.split([n for n in outcomes if isinstance(n, int)] or 1))
                 yield from (next(videos) if isinstance(n, int) else n for n in outcomes)
+        if self._keeps:
+            self._loader = kept
 
 
 def run_on_videos(

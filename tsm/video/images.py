@@ -2,6 +2,7 @@
 
 from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -33,7 +34,9 @@ def shrunk_pixels(image: Image.Image, short_side: int) -> np.ndarray:
     return np.asarray(image if size == image.size else image.resize(size, Image.Resampling.BICUBIC))
 
 
-def encode_jpeg(picture: np.ndarray, quality: int) -> bytes:
-    jpeg = BytesIO()
-    Image.fromarray(picture).save(jpeg, "JPEG", quality=quality)
-    return jpeg.getvalue()
+def encode_jpeg(picture: np.ndarray, quality: int, in_parallel: bool = False) -> bytes:
+    """Pillow lets other threads run only while it writes to a real file."""
+    with TemporaryFile(buffering=0) if in_parallel else BytesIO() as file:
+        Image.fromarray(picture).save(file, "JPEG", quality=quality)
+        file.seek(0)
+        return file.read()

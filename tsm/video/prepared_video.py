@@ -57,7 +57,7 @@ class Encoding:
             for index, picture in video.pictures(stretch, self.short_side, skip_damage=skip_damage):
                 try:
                     if picture is not None:
-                        yield index, encode_jpeg(picture, self.quality)
+                        yield index, encode_jpeg(picture, self.quality, video.threads > 1)
                 except (OSError, ValueError) as error:
                     raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
 
