@@ -1,8 +1,11 @@
 """The manual names everything that is public, and all that it names exists."""
 
+import inspect
 import re
 import shlex
+from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,13 +18,19 @@ PAGES = {
     file: file.read_text(encoding="utf-8") for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 API = PAGES[ROOT / "docs/api.md"]
+# The table of commands shows some calls too, but without their arguments.
+REFERENCE = API.partition("## What the calls share")[2]
 CODE = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
 
 each_page = pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 
 
-def public_names():
-    recognizer = tsm.load(ROOT / "tests/fixtures/run_v1", "cpu", model=ColourModel())
+@pytest.fixture(scope="module")
+def recognizer():
+    return tsm.load(ROOT / "tests/fixtures/run_v1", "cpu", model=ColourModel())
+
+
+def public_names(recognizer):
     for module in tsm, tsm.data, tsm.ops:
         for name in module.__all__:
             yield f"tsm.{name}" if name in tsm.__all__ else f"{module.__name__}.{name}"
@@ -29,11 +38,20 @@ def public_names():
         yield from (f"{owner}.{name}" for name in dir(value) if not name.startswith("_"))
 
 
-def test_the_reference_has_every_public_name_and_no_other():
-    # The table of commands shows some calls too, but without their arguments.
-    reference = API.partition("## What the calls share")[2]
-    listed = set(re.findall(r"`((?:tsm|recognizer|stream)(?:\.\w+)+)", reference))
-    assert listed | {"tsm.data", "tsm.ops"} == set(public_names())
+def test_the_reference_has_every_public_name_and_no_other(recognizer):
+    listed = set(re.findall(r"`((?:tsm|recognizer|stream)(?:\.\w+)+)", REFERENCE))
+    assert listed | {"tsm.data", "tsm.ops"} == set(public_names(recognizer))
+
+
+def test_the_reference_gives_each_call_all_its_arguments(recognizer):
+    owners = SimpleNamespace(tsm=tsm, recognizer=recognizer, stream=recognizer.stream())
+    calls = re.findall(r"\| `((?:tsm|recognizer|stream)[\w.]+)\(([^`]*)\)`", REFERENCE)
+    assert calls
+    for name, text in calls:
+        shown = re.findall(r"(?:^|, )(\w+)", text)
+        parameters = inspect.signature(attrgetter(name)(owners)).parameters.values()
+        taken = [each.name for each in parameters if not str(each).startswith("*")]
+        assert set(shown) <= set(taken) if text.endswith("...") else shown == taken, name
 
 
 def test_the_reference_has_a_row_for_every_command():
