@@ -265,7 +265,7 @@ def phone(setup: Setup) -> Findings:
         options = {"preset": "ultrafast", "x265-params": "log-level=none:keyint=30:bitrate=8000"}
         stream = target.add_stream("libx265", 30, options=options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = 1920, 1080
+        stream.codec_context.width, stream.codec_context.height = 1920, 1080
         stream.set_display_rotation(-90)
         for frame in islice(source.decode(video=0), 150):
             scaled = frame.reformat(1920, 1080).to_ndarray()

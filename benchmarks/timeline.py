@@ -28,7 +28,7 @@ def join(clips: list[Path], path: Path) -> np.ndarray:
     rate = Fraction(len(videos[0]) / (videos[0].duration or 1)).limit_denominator(1001)
     with av.open(path, "w") as container:
         stream = container.add_stream("h264", rate, {"crf": "16", "preset": "veryfast"})
-        stream.height, stream.width = videos[0].read([0]).shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = videos[0].read([0]).shape[1:3]
         for video in videos:
             for pixels in video.read(range(len(video))).numpy():
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))

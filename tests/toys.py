@@ -32,7 +32,7 @@ def write_video(path, frames):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("mpeg4", rate=8, options={"qmin": "2", "qmax": "2"})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

@@ -22,7 +22,7 @@ def data(tmp_path_factory):
         stream = container.add_stream(
             "libx264", 8, options={"x264-params": "transfer=arib-std-b67"}
         )
-        stream.width = stream.height = 32
+        stream.codec_context.width = stream.codec_context.height = 32
         container.mux(stream.encode(av.VideoFrame(32, 32, "yuv420p")))
         container.mux(stream.encode())
     rows = [

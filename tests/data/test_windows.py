@@ -68,8 +68,12 @@ def test_a_drawn_window_is_inside_the_recording_and_surely_of_its_class(parts):
     draws = Draws([whole], CLASSES, SINGLE)
     for index, wanted in enumerate(draws.labels):
         _, start, end, label = draws.draw(index, rng)
-        assert 0 <= start < end <= time + 1e-9
-        assert label == wanted == Labeller(whole, CLASSES, SINGLE).label(start)
+        assert -1e-9 <= start < end <= min(time + 1e-9, start + 3.75)
+        assert (
+            label
+            == wanted
+            == Labeller(whole, CLASSES, SINGLE).label((start + end - min(3, time)) / 2)
+        )
 
 
 def test_labels_that_cover_all_the_time_leave_no_background():

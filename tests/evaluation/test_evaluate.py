@@ -188,3 +188,14 @@ def test_a_file_a_recognizer_and_a_module_score_alike(data, tmp_path, capsys):
     assert all(part.training for part in module.modules())
     with pytest.raises(tsm.TSMError, match="size is only for a module"):
         tsm.evaluate(model, data, size=16)
+
+
+def test_windows_are_scored_by_how_well_their_events_are_ranked():
+    labels = ["fall", "no action", "fall", "no action"]
+    logits = torch.tensor([[0.4, 0.6], [0.3, 0.7], [0.2, 0.8], [0.1, 0.9]]).log()
+    examples = [Example("a.mp4", label) for label in labels]
+    scores = Predictions(labels[:2], examples, [0, 1, 2, 3], logits, are_windows=True).scores()
+    assert (scores["top1"], scores["mean_average_precision"]) == (
+        0.5,
+        pytest.approx((1 + 2 / 3) / 2),
+    )

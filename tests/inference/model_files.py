@@ -40,7 +40,8 @@ def write_timed_video(path, frames, times):
     """Lossless RGB frames, each shown from its time in seconds; the last for 0.1 s."""
     with av.open(path, "w") as container:
         stream = container.add_stream("ffv1", rate=10, time_base=Fraction(1, 1000))
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], "bgr0"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *frames[0].shape[:2], "bgr0"
         for pixels, time in zip(frames, times, strict=True):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame.pts, frame.time_base = round(1000 * time), Fraction(1, 1000)

@@ -76,7 +76,7 @@ def test_damage_is_a_named_gap_and_the_rest_is_reported(model, tmp_path, caplog,
     whole, damaged = tmp_path / "whole.mp4", tmp_path / "damaged.mp4"
     with av.open(whole, "w") as container:
         stream = container.add_stream("h264", 10, {"g": "20", "sc_threshold": "0"})
-        stream.height, stream.width = 48, 64
+        stream.codec_context.height, stream.codec_context.width = 48, 64
         for pixels in noise(160, 48, 64):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())

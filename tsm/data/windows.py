@@ -17,6 +17,7 @@ MAX_WINDOWS_AN_EVENT = 8
 MAX_BACKGROUND = 15  # times the events' windows, however long the recordings are
 MIN_SCORED_BACKGROUND = 200
 TRIES = 10
+TEMPO = 1.25  # a drawn window is up to this many times longer or shorter, as people's pace differs
 
 Window = tuple[Recording, float, float, Label]
 
@@ -142,7 +143,10 @@ class Draws:
             if isinstance(label, np.ndarray) or label == wanted:
                 break
         label = label if isinstance(label, np.ndarray) else wanted
-        return labeller.recording, start, start + labeller.length, label
+        recording, half = labeller.recording, labeller.length / 2
+        middle, reach = start + half, half * TEMPO ** rng.uniform(-1, 1)
+        reach = min(reach, middle - recording.start, recording.end - middle)
+        return recording, middle - reach, middle + reach, label
 
 
 def _rows(

@@ -29,6 +29,7 @@ THRESHOLDS = [*(n / 40 for n in range(4, 39)), 0.96, 0.97, 0.98, 0.99, 0.995, 0.
 END_SHARES, SHORTEST_SHARES, GAP_SHARES = (0.5, 0.75, 1), (0, 0.25, 0.5, 0.75), (0, 0.25, 0.5)
 # Fitting each class to its few events would hold on no other recording.
 CLEAR_GAIN = 3
+SMOOTHING = 1, 2, 3, 2, 1
 
 
 def calibrate(
@@ -111,6 +112,9 @@ def choose_rules(
         """The middle one of equals, which has a margin on both sides."""
         rules = [shape.at(threshold) for threshold in THRESHOLDS]
         merits = [merit(others + tally(rule)[own].sum(0)) for rule in rules]
+        if rate is None:  # a broad hill will be there on other recordings, and a spike will not
+            hills = np.convolve(np.pad([f1 for f1, _ in merits], 2, "edge"), SMOOTHING, "valid")
+            merits = [(round(height, 9),) for height in hills.tolist()]
         best = [rule for rule, each in zip(rules, merits, strict=True) if each == max(merits)]
         return best[len(best) // 2]
 

@@ -17,6 +17,10 @@ def describe_scores(scores: Mapping[str, Any], absent_classes: Sequence[str] = (
         if "top1" in scores
         else "mean average precision {mean_average_precision:.1%}, F1 {f1:.1%}"
     )
+    if scores.keys() >= {"top1", "mean_average_precision"}:
+        figures = (
+            "top-1 {top1:.1%}, the events' mean average precision {mean_average_precision:.1%}"
+        )
     return f"{figures.format_map(scores)} on {scores['videos']} {noun}s{skipped}{absent}"
 
 

@@ -17,7 +17,7 @@ from tsm.data.catalog.listing import Example
 from tsm.data.clips import name_of
 from tsm.errors import TSMError
 from tsm.evaluation.metrics import Scores
-from tsm.models.tasks import ONE_CLASS, Task
+from tsm.models.tasks import ONE_CLASS, Task, mean_average_precision
 from tsm.video.video import has_video_suffix
 
 
@@ -102,8 +102,12 @@ class Predictions:
 
     def scores(self) -> Scores:
         counts = {"videos": len(self.rows), "skipped": len(self.examples) - len(self.rows)}
-        unit = {"windows": True} if self.are_windows else {}
-        return {**self.task.scores(self.logits, self.labels), **counts, **unit}
+        scores = {**self.task.scores(self.logits, self.labels), **counts}
+        if self.are_windows and self.task == ONE_CLASS:
+            events = [n for n, name in enumerate(self.classes) if name != self.background]
+            ranks = self.task.probabilities(self.logits)[:, events]
+            scores["mean_average_precision"] = mean_average_precision(ranks, self.truth[:, events])
+        return scores | {"windows": True} if self.are_windows else scores
 
     def yes_or_no(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Truths and probabilities to draw curves from: of one of two classes, or of all labels."""

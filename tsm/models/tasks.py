@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,9 +14,6 @@ from tsm.config import Average
 @dataclass(frozen=True)
 class Task:
     """One class holds in each clip."""
-
-    merit: ClassVar[str] = "mean_class_accuracy"
-    """The score by which training chooses an epoch."""
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return cross_entropy(logits, targets, label_smoothing=smoothing)
@@ -49,8 +45,6 @@ class Task:
 class MultiLabel(Task):
     """Each class holds or not on its own. A target is NaN where that is in doubt."""
 
-    merit = "mean_average_precision"
-
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         smoothed = targets.nan_to_num() * (1 - smoothing) + smoothing / 2
         known = (~targets.isnan()).to(logits.dtype)
@@ -67,23 +61,26 @@ class MultiLabel(Task):
         return holds - fails
 
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
-        """The mean is over the classes that hold somewhere. F1 counts a probability over a half."""
-        precisions = [p for p in self.average_precisions(logits, labels) if p is not None]
+        """F1 counts a probability over a half."""
         said, holds = (logits > 0) & ~labels.isnan(), labels == 1
         return {
-            "mean_average_precision": fmean(precisions or [0]),
+            "mean_average_precision": mean_average_precision(logits, labels),
             "f1": (2 * (said & holds).sum() / (said.sum() + holds.sum()).clamp(1)).item(),
         }
 
-    def average_precisions(self, logits: Tensor, labels: Tensor) -> list[float | None]:
-        """For each class; None for one that never holds. A NaN ranks last."""
-        from sklearn.metrics import average_precision_score  # slow to import
 
-        ranks = logits.nan_to_num(torch.finfo(logits.dtype).min).double()
-        return [
-            float(average_precision_score(truth[known], rank[known])) if truth.nansum() else None
-            for truth, rank, known in zip(labels.T, ranks.T, ~labels.isnan().T, strict=True)
-        ]
+def mean_average_precision(ranks: Tensor, labels: Tensor) -> float:
+    """Over the classes that hold somewhere. A NaN ranks last."""
+    from sklearn.metrics import average_precision_score  # slow to import
+
+    ranks = ranks.float().nan_to_num(torch.finfo(torch.float32).min).double()
+    columns = zip(labels.T, ranks.T, ~labels.isnan().T, strict=True)
+    precisions = [
+        average_precision_score(truth[known], rank[known])
+        for truth, rank, known in columns
+        if truth.nansum()
+    ]
+    return fmean(precisions or [0])
 
 
 ONE_CLASS, MULTI_LABEL = Task(), MultiLabel()

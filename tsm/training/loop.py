@@ -36,7 +36,7 @@ Step = tuple[list[Batch], bool]
 
 
 class Loop:
-    """Saves the epoch with the best mean class accuracy, or the last if that cannot be told."""
+    """Saves the epoch with the best validation score, or the last if that cannot be told."""
 
     def __init__(
         self,
@@ -126,7 +126,9 @@ class Loop:
         # On the videos of one class, a model that never gives another answer would be the best.
         present = len(record.info.classes) - len(self._absent_classes)
         can_tell = present > 1 or record.info.multi_label
-        merit = val[record.info.task.merit] if val and can_tell else 0.0
+        # Where thresholds come later, what counts is how well each class is ranked.
+        scores = val if val and can_tell else {}
+        merit = scores.get("mean_average_precision", scores.get("mean_class_accuracy", 0.0))
         record.end_epoch(self._step, {**results, "data_wait": waiting, "val": val}, merit, is_due)
         line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {waiting:.0%} waiting for data"
         say(line if val is None else f"{line}; val {describe_scores(val, self._absent_classes)}")
