@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import signal
 from dataclasses import replace
 
@@ -229,3 +230,42 @@ def test_a_sheet_shows_windows_and_an_empty_recording_is_all_background(
     scores = tsm.evaluate(recognizer, quiet, events=True)
     assert (scores["top1"], scores["events"]["false_alarms"]) == (1, 0)
     assert scores["events"]["false_alarms_per_hour_at_most"] == pytest.approx(3 * 360, rel=0.01)
+
+
+def relisted(table, path, *more):
+    """The table's rows and `more`, in another folder."""
+    for video in table.parent.glob("*.mp4"):
+        shutil.copy(video, path.parent)
+    path.write_text(table.read_text() + "".join(f"{row}\n" for row in more))
+    return path
+
+
+def test_a_recording_that_fails_counts_once_and_only_in_its_split(recognizer, table, tmp_path):
+    rows = "gone.mp4,red,1,2,test", "gone.mp4,red,3,4,test", "bad.mp4,red,1,2,test"
+    labels = relisted(table, tmp_path / "labels.csv", *rows)
+    (tmp_path / "bad.mp4").write_text("not a video")
+    assert tsm.evaluate(recognizer, labels, skip_unreadable=True)["skipped_recordings"] == 2
+    with pytest.raises(tsm.TSMError, match=r"--data\.root.*\n1 of 3 videos"):
+        tsm.evaluate(recognizer, labels)
+    assert len(tsm.data.VideoDataset(labels, "val", window=2))
+
+
+def test_a_run_resumes_without_a_recording_that_has_become_unreadable(table, tmp_path):
+    labels = relisted(table, tmp_path / "labels.csv", "0.mp4,red,47,48.05,train")
+    settings = {"data__window": 2, "train__epochs": 1, "data__max_unreadable": 0.3}
+    with pytest.raises(SystemExit):
+        stop = 1, lambda: signal.raise_signal(signal.SIGTERM)
+        train(labels, tmp_path / "run", at_batch=stop, **settings)
+    (tmp_path / "0.mp4").write_bytes(b"")
+    assert (train(labels, tmp_path / "run", resume=True, **settings) / "report.html").exists()
+
+
+def test_recordings_that_cannot_be_learnt_from_are_refused_before_any_work(table, tmp_path):
+    config = window_config(data__cache=tmp_path / "cache")
+    labels = relisted(table, tmp_path / "labels.csv", "3.mp4,green,4,5,test")
+    with pytest.raises(tsm.TSMError, match=r"'green'.*\(blue, red, no action\)"):
+        tsm.train(labels, tmp_path / "run", config=config, model=colour_model())
+    labels.write_text("path,label,start,end\n0.mp4,red,0,0.2\n0.mp4,red,0.3,0.5\n")
+    with pytest.raises(tsm.TSMError, match="too short to be split by time"):
+        tsm.train(labels, tmp_path / "run", config=config, model=colour_model())
+    assert not (tmp_path / "cache").exists()

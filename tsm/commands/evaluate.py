@@ -36,6 +36,8 @@ def run(arguments: Namespace) -> int:
         lines.append(describe_scores(scores, scores.get("absent_classes", ())))
     if "events" in scores:
         lines.append(describe_events(scores["events"]))
+    if skipped := scores.get("skipped_recordings"):
+        lines.append(f"without {skipped} recording(s) that could not be read")
     lines = lines or [f"predictions for {scores['videos']} videos are in {arguments.get('out')}"]
     if rank() == 0:
         text = "\n".join(f"{scores['split']}: {line}" for line in lines)

@@ -27,9 +27,8 @@ def classes_to_learn(catalog: Catalog, split: str, config: DataConfig) -> list[s
 def check_labels(catalog: Catalog, split: str, classes: Sequence[str], config: DataConfig) -> None:
     """Where it is not a row's class, the background need not be one of the model's."""
     is_optional = config.multi_label or catalog.extents
-    catalog.number_labels(
-        catalog.splits[split], [*classes, *[config.background] * bool(is_optional)]
-    )
+    more = [config.background] if is_optional and config.background not in classes else []
+    catalog.number_labels(catalog.splits[split], [*classes, *more])
 
 
 def labelled_clips(

@@ -112,9 +112,10 @@ class VideoDataset(Dataset[Clip | TSMError]):
         split = split or next(iter(catalog.splits))
         learnt = "train" if "train" in catalog.splits else split
         if config.window and not catalog.extents:
-            skipped = Skipped(1, 0, "remove its rows")
-            skipped.add_missing(catalog)
-            catalog = measured(catalog, config, skipped, {split, learnt})
+            needed = catalog.only(split, learnt if classes is None else split)
+            skipped = Skipped.among(needed, 0, "remove its rows", recordings=True)
+            skipped.add_missing(needed)
+            catalog = measured(catalog, config, skipped, needed.splits)
         self.classes = classes_to_learn(catalog, learnt, config) if classes is None else [*classes]
         swaps = mirror and swap_directions
         self._mirrored = mirrored_labels(self.classes) if swaps else [*range(len(self.classes))]

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import filterfalse, groupby, pairwise
+from numbers import Real
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -86,15 +87,21 @@ def measured(
     extents: dict[str, Extents] = {split: {} for split in splits}
     for name, path in zip(names, paths, strict=True):
         if isinstance(duration := durations[path], VideoError):
-            skipped.add_video(path, [example for _, example in rows[name]], duration)
+            skipped.add_recording(path, duration)
             continue
         for split, (start, end) in _divide(rows[name], duration, window_of(config)).items():
             if split in extents and start < end:
                 extents[split][name] = start, end
     catalog = replace(catalog, extents=extents)
-    for split in splits:
-        if not extents[split]:
-            raise TSMError(f"no recording of the {split} split can be read; `tsm inspect` says why")
+    for split in filterfalse(extents.get, splits):
+        if any(
+            isinstance(durations.get(catalog.path_of(e.name)), Real) for e in catalog.splits[split]
+        ):
+            raise TSMError(
+                f"the recordings are too short to be split by time, which leaves the {split} split "
+                "nothing; add recordings, shorten --data.window, or set --data.val_fraction 0"
+            )
+        raise TSMError(f"no recording of the {split} split can be read; `tsm inspect` says why")
     return catalog
 
 

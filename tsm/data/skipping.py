@@ -1,15 +1,17 @@
 """Keeps count of the clips that could not be read."""
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from tsm.data.catalog.listing import Catalog, Example
+from tsm.data.catalog.listing import Catalog
 from tsm.errors import VideoError
 
 log = logging.getLogger(__name__)
 
 NAMED_MISSING = 10
+WHOLE = 0.0, math.inf
 
 
 @dataclass(frozen=True)
@@ -20,31 +22,41 @@ class Failure:
 
 
 class Skipped:
-    """Names each failure once, and raises when over `share` of `total` clips have failed."""
+    """Names each failure once, and raises when over `share` of `total` clips have failed.
 
-    def __init__(self, total: int, share: float, remedy: str) -> None:
+    With `recordings` it counts those, however many events each has.
+    """
+
+    def __init__(self, total: int, share: float, remedy: str, recordings: bool = False) -> None:
         self._total, self._share, self._remedy = total, share, remedy
+        self._are_recordings = recordings
         self._clips: set[tuple[str, float, float]] = set()
         self._damaged: set[str] = set()
+
+    @classmethod
+    def among(cls, catalog: Catalog, share: float, remedy: str, recordings: bool) -> "Skipped":
+        total = len(catalog.names()) if recordings else sum(map(len, catalog.splits.values()))
+        return cls(total, share, remedy, recordings)
 
     def __len__(self) -> int:
         return len(self._clips)
 
-    def add(self, failure: Failure, is_window: bool = False) -> None:
+    def add(self, failure: Failure) -> None:
         """A window is only a part of a recording, and does not count against it."""
-        if is_window:
-            if (path := failure.clip[0]) not in self._damaged:
-                self._damaged.add(path)
-                log.warning("Skipping the windows that meet damage, as in %s", failure.message)
-        elif failure.clip not in self._clips:
+        if not self._are_recordings:
+            self._count(failure)
+        elif (path := failure.clip[0]) not in self._damaged and (path, *WHOLE) not in self._clips:
+            self._damaged.add(path)
+            log.warning("Skipping the windows that meet damage, as in %s", failure.message)
+
+    def add_recording(self, path: Path, error: VideoError) -> None:
+        self._count(Failure((str(path), *WHOLE), str(error)))
+
+    def _count(self, failure: Failure) -> None:
+        if failure.clip not in self._clips:
             self._clips.add(failure.clip)
             self._check(failure.message)
             log.warning("Skipping %s", failure.message)
-
-    def add_video(self, path: Path, rows: list[Example], error: VideoError) -> None:
-        """All its rows fail, with one message."""
-        self._clips.update((str(path), row.start, row.end) for row in rows[1:])
-        self.add(Failure((str(path), rows[0].start, rows[0].end), str(error)))
 
     def merge(self, others: list["Skipped"]) -> None:
         """Counts what other processes have found, and named, as well."""
@@ -57,7 +69,9 @@ class Skipped:
         if not missing:
             return missing
         absent = [e for examples in catalog.splits.values() for e in examples if e.name in missing]
-        self._clips.update((str(catalog.path_of(e.name)), e.start, e.end) for e in absent)
+        for name, _, start, end in absent:
+            span = WHOLE if self._are_recordings else (start, end)
+            self._clips.add((str(catalog.path_of(name)), *span))
         paths = [catalog.path_of(name) for name in sorted(missing)[:NAMED_MISSING]]
         hint = "" if catalog.prepared else " (--data.root says where the videos lie)"
         self._check(f"{paths[0]}: no such file or folder{hint}")

@@ -9,7 +9,7 @@ from typing import Any, cast
 from tsm.checkpoints.thresholds import Mode
 from tsm.config import ConfigSource, Precision, load_config, parse_ensemble
 from tsm.device import explaining_memory
-from tsm.distributed import first_only, join, new_folder
+from tsm.distributed import everyone, first_only, join, new_folder
 from tsm.errors import ArgumentError, TSMError
 from tsm.evaluation.events import Detections
 from tsm.evaluation.predictions import Predictions, combine
@@ -88,6 +88,9 @@ def evaluate(
             title, frames = f"{names} on {data}, {split} videos", scorers[0].frames
             first_only(lambda: write_report(folder, title, (), predictions, frames, detections))
     scores = _summary(predictions) if predictions else {}
+    if first.catalog.extents:  # one that cannot be read has no windows to count as skipped
+        first.skipped.merge(everyone(lambda: first.skipped))
+        scores["skipped_recordings"] = len(first.skipped)
     return {**scores, **({"events": detections.scores()} if detections else {}), "split": split}
 
 

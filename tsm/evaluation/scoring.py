@@ -110,7 +110,7 @@ class Scorer:
                 self._rows, self._pass.run(network) if self._pass else (), strict=True
             ):
                 if isinstance(views, Failure):
-                    self._skipped.add(views, self._about.get("are_windows", False))
+                    self._skipped.add(views)
                 else:
                     views = views.where(views.isfinite().all(-1, keepdim=True), torch.nan)
                     found[row] = self._info.task.average(views, self._average).numpy()

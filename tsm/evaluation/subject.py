@@ -95,10 +95,14 @@ def open_subject(
     is_labelled = split in catalog.labelled_splits()
     if events and not is_labelled:
         raise TSMError(f"the {split} split has no labels; `tsm timeline` finds its events")
-    skipped = Skipped(
-        len(catalog.splits[split]), float(skip_unreadable), "--skip_unreadable scores the rest"
+    are_recordings, scored = (
+        is_labelled and holds_recordings(catalog, settings),
+        catalog.only(split),
     )
-    if is_labelled and holds_recordings(catalog, settings):
+    remedy = "--skip_unreadable scores the rest"
+    skipped = Skipped.among(scored, float(skip_unreadable), remedy, are_recordings)
+    skipped.add_missing(scored)
+    if are_recordings:
         if isinstance(model, Recognizer) and settings.window in (None, "auto"):
             settings = replace(settings, window=model.clip_seconds)
         settings = settled(catalog, replace(settings, window=settings.window or "auto"))
@@ -115,7 +119,6 @@ def open_subject(
     info = replace(info, background=settings.background, clip_seconds=seconds)
     if is_labelled:
         check_labels(catalog, split, info.classes, settings)
-    skipped.add_missing(replace(catalog, splits={split: catalog.splits[split]}))
     return Subject(model._model, model._engine(), info, catalog, split, settings, skipped)
 
 

@@ -73,7 +73,7 @@ def run_along(
                 try:
                     tracks.append(Track(recording, series_of(recording)))
                 except VideoError as error:
-                    skipped.add_video(recording.path, [Example(recording.name, None)], error)
+                    skipped.add_recording(recording.path, error)
                 bar.advance(1)
         return tracks
 

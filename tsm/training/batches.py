@@ -47,7 +47,7 @@ def training_batches(
     for batch, outcomes in Loader(remaining, dataset._decoding, device, workers, refill=True):
         for failure in outcomes:
             if isinstance(failure, Failure):
-                skipped.add(failure, is_window=bool(dataset._draws))
+                skipped.add(failure)
         yield batch
 
 

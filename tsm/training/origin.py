@@ -69,7 +69,7 @@ def unpack_videos(packed: bytes, listed: Catalog) -> Catalog:
 
 
 def require_same_videos(folder: Path, kept: Catalog, listed: Catalog) -> list[Example]:
-    """Only videos without a file may differ, as training skips them. Returns the new rows."""
+    """Only videos that training has to skip may differ. Returns the new rows."""
     given = listed.labelled_splits().keys()
 
     def source(split: str) -> str:
@@ -81,6 +81,8 @@ def require_same_videos(folder: Path, kept: Catalog, listed: Catalog) -> list[Ex
         for splits in (kept.splits, listed.labelled_splits())
     )
     missing = kept.missing() | listed.missing()
+    if kept.extents and listed.tally:  # events are cut at the end of a video only if it opens
+        missing |= {*listed.names()} - listed.tally.opened
     if odd := {row.name for _, row in (before - now) + (now - before)} - missing:
         raise TSMError(
             f"cannot resume {folder}: since it began, the data has gained, dropped or changed "

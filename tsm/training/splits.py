@@ -15,7 +15,7 @@ from tsm.data.catalog.holdout import (
 from tsm.data.catalog.intervals import has_times
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Example, Splits, ordered
 from tsm.data.catalog.split_file import read_split, write_split
-from tsm.data.clips import classes_to_learn
+from tsm.data.clips import check_labels, classes_to_learn
 from tsm.data.recordings import holds_recordings, measured, settled
 from tsm.data.skipping import Skipped
 from tsm.distributed import processes, rank
@@ -62,6 +62,8 @@ def new_splits(listed: Catalog, config: Config, out: Path) -> tuple[Catalog, Ski
             f"{classes[0]!r} fills the training recordings, so there is nothing to tell it from; "
             "add a recording without it, as a row with a path and no label"
         )
+    for split in catalog.splits:  # now, and not after the cache has been filled
+        check_labels(catalog, split, classes, settings)
     return replace(catalog, classes=classes), skipped
 
 
@@ -124,7 +126,7 @@ def skip_missing(catalog: Catalog, config: Config) -> tuple[Catalog, Skipped]:
     """A split that is scored keeps its missing videos, so that its scores count them."""
     share = config.data.max_unreadable
     remedy = f"--data.max_unreadable allows a share of {share:g}"
-    skipped = Skipped(sum(map(len, catalog.splits.values())), share, remedy)
+    skipped = Skipped.among(catalog, share, remedy, holds_recordings(catalog, config.data))
     missing = skipped.add_missing(catalog)
     splits = {
         split: present if split == "train" else examples

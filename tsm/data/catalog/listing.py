@@ -7,7 +7,7 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -85,6 +85,9 @@ class Catalog:
 
     def labelled_splits(self) -> Splits:
         return {name: rows for name, rows in self.splits.items() if rows[0].label is not None}
+
+    def only(self, *splits: str) -> "Catalog":
+        return replace(self, splits={split: self.splits[split] for split in splits})
 
     def select(self, split: str | None) -> list[Example]:
         if split is None and len(self.splits) == 1:
