@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +53,8 @@ def test_mistakes_are_named_and_leave_no_file(arguments, message, tmp_path):
     with pytest.raises(tsm.TSMError, match=message):
         tsm.save(**right | arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_classes_may_come_from_numpy(tmp_path):
+    path = tsm.save(ColourModel(), tmp_path / "m.safetensors", np.unique(list("cab")))
+    assert tsm.load(path, model=ColourModel()).classes == list("abc")

@@ -269,3 +269,45 @@ def test_recordings_that_cannot_be_learnt_from_are_refused_before_any_work(table
     with pytest.raises(tsm.TSMError, match="too short to be split by time"):
         tsm.train(labels, tmp_path / "run", config=config, model=colour_model())
     assert not (tmp_path / "cache").exists()
+
+
+def test_the_datas_name_for_the_background_leaves_the_models_alone(recognizer, table, tmp_path):
+    labels = relisted(table, tmp_path / "labels.csv", "3.mp4,idle,0,0.5,test")
+    scores = tsm.evaluate(recognizer, labels, events=True, config={"data.background": "idle"})
+    assert scores == tsm.evaluate(recognizer, table, events=True)
+
+
+def test_a_misspelt_background_is_noticed(table, tmp_path, capsys):
+    model = write_model(tmp_path / "m.safetensors", "test_resnet")
+    assert main(["timeline", str(model), str(table.with_name("0.mp4")), "--data.background=A"]) == 1
+    config = toy_config(train__epochs=1, data__background="bleu")
+    tsm.train(table, tmp_path / "run", config=config, model=ColourModel(2))
+    said = capsys.readouterr().err
+    assert "classes, not 'A'" in said and "'bleu' is none of the classes (blue, red)" in said
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"window": 4},
+        {"clip_seconds": 4},
+        {"window": 2, "region": [0.5, 0, 1, 1]},
+        {"window": 2, "multi_label": True},
+    ],
+)
+def test_a_module_scores_as_the_file_that_is_saved_from_it(said, recognizer, table, tmp_path):
+    said = said | {"classes": recognizer.classes, "size": 16, "num_segments": 4}
+    saved = tsm.save(module := recognizer._model, tmp_path / "m.safetensors", **said)
+    loaded = tsm.load(saved, recognizer._engine().device, model=colour_model())
+    options = {"events": True, "config": {"data.workers": 0}}
+    assert tsm.evaluate(module, table, **options, **said) == tsm.evaluate(loaded, table, **options)
+
+
+def test_an_ensemble_is_scored_on_the_first_models_windows(table, tmp_path):
+    model, classes = tsm.TSM(3, "test_resnet", 2), ["blue", "red", "no action"]
+    first, second = (
+        tsm.save(model, tmp_path / f"{window}.safetensors", classes, 16, window=window)
+        for window in (4, 5)
+    )
+    scores = tsm.evaluate(first, table, ensemble=[{"model": second}], config={"data.workers": 0})
+    assert scores["videos"] == tsm.evaluate(first, table, config={"data.workers": 0})["videos"]

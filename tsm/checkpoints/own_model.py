@@ -76,7 +76,7 @@ def describe(
     if unknown:
         raise ArgumentTypeError(f"there is no argument {min(unknown)}; see help(tsm.save)")
     names = [] if isinstance(classes, str) else list(classes)
-    is_named = {type(name) for name in names} == {str} and len(set(names)) == len(names)
+    is_named = all(isinstance(name, str) for name in names) and 0 < len({*names}) == len(names)
     require(is_named, "classes", classes, "a list of different names")
     own: Any = model if isinstance(model, TSM) else None
     steps = Preprocessing(
@@ -100,7 +100,7 @@ def describe(
     return ModelInfo(
         # A subclass may compute something else, so it cannot be rebuilt from the file either.
         architecture=model.architecture if type(model) is TSM else None,
-        classes=[*map(escaped, names)],
+        classes=[escaped(str(name)) for name in names],
         preprocessing=steps,
         clip_seconds=clip_seconds if window is None else window,
         multi_label=multi_label,

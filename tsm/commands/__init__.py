@@ -18,6 +18,7 @@ from tsm.config import (
     given_settings,
     load_config,
     recipes,
+    require,
 )
 from tsm.errors import masked
 from tsm.startup import starting
@@ -48,7 +49,9 @@ def load_recognizer(arguments: Namespace) -> "Recognizer":
         arguments.MODEL, device, precision, {}, arguments.get("model.fused", True)
     )
     recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
-    recognizer.background = arguments.get("data.background", recognizer.background)
+    if (name := arguments.get("data.background", recognizer.background)) != recognizer.background:
+        require(name in recognizer.classes, "data.background", name, "one of the model's classes")
+        recognizer.background = name
     return recognizer
 
 

@@ -61,9 +61,10 @@ def evaluate(
             model, data, config, device, precision, split, description=description, **options
         )
         subjects, split = [first], first.split
+        window = first.config.window if first.catalog.extents else config.data.window  # for all
         for member in members:
             root = member.root or (None if member.data else config.data.root)
-            own = replace(config, data=replace(config.data, root=root))
+            own = replace(config, data=replace(config.data, root=root, window=window))
             place = member.model, member.data or data
             subjects.append(open_subject(*place, own, device, precision, split, **options))
         is_labelled = split in first.catalog.labelled_splits()

@@ -21,7 +21,7 @@ from tsm.config import (
     Precision,
     load_config,
 )
-from tsm.data.catalog.intervals import has_times
+from tsm.data.catalog.intervals import has_times, with_background
 from tsm.data.catalog.listing import UNSPLIT, Catalog, Splits, ordered
 from tsm.data.catalog.sources import read_catalog
 from tsm.data.catalog.split_file import read_split, split_again
@@ -42,6 +42,7 @@ from tsm.inference.recognizer import File, Model, Recognizer, as_recognizer
 from tsm.progress import say, some
 
 NO_ROOM = "free some, or choose another --device"
+DATA_SETTINGS = {"window", "multi_label", "background", "region", "fit", "sampling"}
 
 
 @dataclass(frozen=True)
@@ -79,16 +80,19 @@ def open_subject(
     description: dict[str, Any] | None = None,
 ) -> Subject:
     """With `or_unsplit`, data that has no splits stands in for `split`."""
-    file, description = (
-        Path(model) if isinstance(model, str | PathLike) else None,
-        description or {},
-    )
+    file = Path(model) if isinstance(model, str | PathLike) else None
+    description = dict(description or {})
+    if isinstance(model, nn.Module):  # what is said of it also says how the data is to be read
+        stated = {name: description.pop(name) for name in DATA_SETTINGS & description.keys()}
+        config = replace(config, data=replace(config.data, **stated))
     window = config.data.window or ("auto" if events else None)
     settings = replace(config.data, window=window, sampling="uniform")  # the model's own is used
     if not isinstance(model, nn.Module):  # first, to notice a model and data in the wrong order
         model = as_recognizer(model, device, precision, description, config.model.fused)
         settings = _as_in_training(settings, model._info())
     catalog = read_catalog(data, settings)
+    if isinstance(model, Recognizer):
+        catalog, settings = _with_known_background(catalog, settings, model)
     if not (events or config.data.window or has_times(catalog)):
         settings = replace(settings, window=None)
     split, catalog = _choose_split(catalog, file, settings, split, skip_unreadable, or_unsplit)
@@ -103,14 +107,18 @@ def open_subject(
     skipped = Skipped.among(scored, float(skip_unreadable), remedy, are_recordings)
     skipped.add_missing(scored)
     if are_recordings:
-        if isinstance(model, Recognizer) and settings.window in (None, "auto"):
-            settings = replace(settings, window=model.clip_seconds)
-        settings = settled(catalog, replace(settings, window=settings.window or "auto"))
+        own = (
+            model.clip_seconds if isinstance(model, Recognizer) else description.get("clip_seconds")
+        )
+        if settings.window in (None, "auto"):
+            settings = replace(settings, window=own or "auto")
+        settings = settled(catalog, settings)
         catalog = measured(catalog, settings, skipped, [split])
     if isinstance(model, nn.Module):
-        recipe = replace(
-            config, data=settled(catalog, replace(settings, sampling=config.data.sampling))
-        )
+        learnt = config.data  # from clips, if it has their length
+        if "clip_seconds" not in description:
+            learnt = replace(settings, sampling=config.data.sampling)
+        recipe = replace(config, data=settled(replace(catalog, has_intervals=False), learnt))
         defaults = recipe_description(unwrapped(model), recipe)
         defaults["classes"] = classes_to_learn(catalog, split, settings)
         model = as_recognizer(model, device, precision, defaults | description)
@@ -129,6 +137,20 @@ def _as_in_training(config: DataConfig, info: ModelInfo) -> DataConfig:
         background=info.background if config.background == NO_ACTION else config.background,
         window=config.window or ("auto" if info.from_recordings else None),
     )
+
+
+def _with_known_background(
+    catalog: Catalog, config: DataConfig, model: Recognizer
+) -> tuple[Catalog, DataConfig]:
+    """A name that only the data has must not turn the model's own background into an event."""
+    if config.background in (model.background, *model.classes):
+        return catalog, config
+    say(
+        f"data.background {config.background!r} is none of the model's classes "
+        f"({some(model.classes)}), so it only names the rows in which nothing happens."
+    )
+    catalog = with_background(catalog, model.background) if catalog.background else catalog
+    return catalog, replace(config, background=model.background)
 
 
 def _choose_split(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from tsm.config import Config
+from tsm.config import NO_ACTION, Config
 from tsm.data.catalog.holdout import (
     check_groups_apart,
     hold_out,
@@ -47,8 +47,12 @@ def check_learnable(catalog: Catalog, config: Config, data: Path) -> None:
         raise TSMError(
             f"{data} has one class, {catalog.classes[0]!r}; training needs at least two. {remedy}"
         )
-    elif has_times(catalog):
-        say(f"Each row is one clip, however long, and unlabelled time is not used. {WINDOWS}")
+    else:
+        if has_times(catalog):
+            say(f"Each row is one clip, however long, and unlabelled time is not used. {WINDOWS}")
+        if (name := config.data.background) not in (NO_ACTION, *catalog.classes):
+            classes = some(catalog.classes)
+            say(f"data.background {name!r} is none of the classes ({classes}), so all are events.")
 
 
 def new_splits(listed: Catalog, config: Config, out: Path) -> tuple[Catalog, Skipped]:
