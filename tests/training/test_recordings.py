@@ -311,3 +311,21 @@ def test_an_ensemble_is_scored_on_the_first_models_windows(table, tmp_path):
     )
     scores = tsm.evaluate(first, table, ensemble=[{"model": second}], config={"data.workers": 0})
     assert scores["videos"] == tsm.evaluate(first, table, config={"data.workers": 0})["videos"]
+
+
+def test_calibration_takes_the_recordings_that_were_added_since_the_run(table, tmp_path, capsys):
+    def recordings(model):
+        out = tmp_path / f"{len([*tmp_path.iterdir()])}.safetensors"
+        return tsm.calibrate(model, labels, out)["recorded"]["recordings"]
+
+    labels = relisted(table, tmp_path / "labels.csv")
+    labels.write_text("path,label,start,end\n0.mp4,red,1,5\n1.mp4,red,1,5\n")
+    config = window_config(model__backbone="test_resnet", train__epochs=1, data__window=8)
+    run = tsm.train(labels, tmp_path / "run", config=config)
+    labels.write_text(labels.read_text() + "2.mp4,,,\n")
+    assert recordings(run) == 2
+    assert recordings(copy := shutil.copy(run / "model.safetensors", tmp_path)) == 3
+    assert "must have been trained on none" in capsys.readouterr().err
+    labels.write_text("path,label,start,end,split\n0.mp4,red,1,5,train\n1.mp4,red,1,5,test\n")
+    with pytest.raises(tsm.TSMError, match=r"only train and test\. Add a val split"):
+        recordings(copy)

@@ -49,7 +49,8 @@ def calibrate(
         data: Labelled recordings that the model was not trained on.
         out: A new .safetensors file.
         false_alarms_per_hour: Catch the most events within this rate; by default get the best F1.
-        split: By default val, or else all of data that has no splits. Never test.
+        split: By default val. Of data without one, all that a run folder's model was not trained
+            on. Never test.
     """
     rate, out, config = false_alarms_per_hour, new_file(out, ".safetensors"), load_config(config)
     require_within("false_alarms_per_hour", rate, 0)
@@ -60,7 +61,7 @@ def calibrate(
             *(model, data, config, join(config.device), precision, split or "val"),
             skip_unreadable=skip_unreadable,
             events=True,
-            or_unsplit=split is None,
+            or_unseen=split is None,
         )
         tracks = {mode: subject.tracks(mode) for mode in get_args(Mode)}
     info = calibrated(subject.info, tracks, config.eval.iou, rate)

@@ -42,6 +42,7 @@ from tsm.inference.recognizer import File, Model, Recognizer, as_recognizer
 from tsm.progress import say, some
 
 NO_ROOM = "free some, or choose another --device"
+BY_RUN = "with a run folder as MODEL, those that the run held out are found again"
 DATA_SETTINGS = {"window", "multi_label", "background", "region", "fit", "sampling"}
 
 
@@ -76,10 +77,10 @@ def open_subject(
     *,
     skip_unreadable: bool = False,
     events: bool = False,
-    or_unsplit: bool = False,
+    or_unseen: bool = False,
     description: dict[str, Any] | None = None,
 ) -> Subject:
-    """With `or_unsplit`, data that has no splits stands in for `split`."""
+    """With `or_unseen`, any videos without a split that the model has not learnt from count too."""
     file = Path(model) if isinstance(model, str | PathLike) else None
     description = dict(description or {})
     if isinstance(model, nn.Module):  # what is said of it also says how the data is to be read
@@ -95,7 +96,7 @@ def open_subject(
         catalog, settings = _with_known_background(catalog, settings, model)
     if not (events or config.data.window or has_times(catalog)):
         settings = replace(settings, window=None)
-    split, catalog = _choose_split(catalog, file, settings, split, skip_unreadable, or_unsplit)
+    split, catalog = _choose_split(catalog, file, settings, split, skip_unreadable, or_unseen)
     is_labelled = split in catalog.labelled_splits()
     if events and not is_labelled:
         raise TSMError(f"the {split} split has no labels; `tsm timeline` finds its events")
@@ -159,7 +160,7 @@ def _choose_split(
     config: DataConfig,
     split: str | None,
     skip_missing: bool,
-    or_unsplit: bool,
+    or_unseen: bool,
 ) -> tuple[str, Catalog]:
     run = model and (model if model.is_dir() else model.parent)
     if run and not catalog.prepared:
@@ -167,10 +168,17 @@ def _choose_split(
     labelled = catalog.labelled_splits()
     is_lone = len(labelled) == 1 and split not in catalog.splits.keys() - labelled.keys()
     if run and (is_lone or (split in ("train", "val") and labelled.keys() == {"train", "test"})):
-        catalog = replace(catalog, splits=_apply_recorded_split(catalog, run, split, skip_missing))
+        recorded = _apply_recorded_split(catalog, run, split, skip_missing, or_unseen)
+        catalog = replace(catalog, splits=recorded)
     splits = catalog.labelled_splits() or catalog.splits
-    if or_unsplit and UNSPLIT in splits:
+    if or_unseen and UNSPLIT in splits:
+        say(f"All the recordings are used, so the model must have been trained on none; {BY_RUN}.")
         return UNSPLIT, catalog
+    if or_unseen and split not in splits:
+        raise TSMError(
+            "thresholds need recordings that are neither for training nor for the test, but the "
+            f"data has only {' and '.join(splits)}. Add a {split} split; {BY_RUN}."
+        )
     split = split or next(name for name in ("test", "val", "train", UNSPLIT) if name in splits)
     if split not in catalog.splits:
         catalog.select(split)
@@ -186,7 +194,9 @@ def _compare_folds(run: Path, fold: int) -> None:
             )
 
 
-def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None, skip: bool) -> Splits:
+def _apply_recorded_split(
+    catalog: Catalog, run: Path, split: str | None, skip: bool, with_new: bool
+) -> Splits:
     """Finds again the videos that a run held out, or warns that its training videos are scored."""
     (_, examples), *others = catalog.labelled_splits().items()
     recorded, present = read_split(run), set(catalog.names())
@@ -203,4 +213,8 @@ def _apply_recorded_split(catalog: Catalog, run: Path, split: str | None, skip: 
         remedy = "; --split val leaves them out" if "val" in recorded else ""
         say(f"The model was trained on {trained} of these videos{remedy}.")
         return catalog.splits
-    return ordered(split_again(run, examples) | dict(others))
+    splits, known = split_again(run, examples), set().union(*recorded.values())
+    if with_new and (new := [example for example in examples if example.name not in known]):
+        say(f"Also using what is new since the run: {some(sorted({e.name for e in new}))}.")
+        splits["val"] = splits.get("val", []) + new
+    return ordered(splits | dict(others))
