@@ -21,6 +21,7 @@ from tsm.checkpoints.thresholds import Rule
 from tsm.cli import main
 from tsm.data import open_video
 from tsm.inference.series import live_series
+from tsm.training.waiting import WaitMeter
 
 
 @pytest.fixture(scope="module")
@@ -329,3 +330,22 @@ def test_calibration_takes_the_recordings_that_were_added_since_the_run(table, t
     labels.write_text("path,label,start,end,split\n0.mp4,red,1,5,train\n1.mp4,red,1,5,test\n")
     with pytest.raises(tsm.TSMError, match=r"only train and test\. Add a val split"):
         recordings(copy)
+
+
+def test_crossval_resumes_as_it_says_and_its_folds_know_their_videos(tmp_path, monkeypatch, capsys):
+    data, out = write_colours(tmp_path / "data", per_class=4), tmp_path / "out"
+    config = toy_config(model__backbone="test_resnet", train__epochs=1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(WaitMeter, "judge", lambda _: signal.raise_signal(signal.SIGTERM))
+        tsm.crossval(data, out, folds=2, config=config)
+    assert capsys.readouterr().err.endswith(f"--resume --out {out}\n")
+    first, _ = tsm.crossval(data, out, folds=2, resume=True)["folds"]
+    assert (
+        tsm.evaluate(out / "fold-1", data, "test", config=config)["videos"] == first["videos"] == 6
+    )
+
+
+def test_crossval_refuses_a_recording_that_is_partly_for_the_test(table, tmp_path):
+    labels = relisted(table, tmp_path / "labels.csv", "0.mp4,red,47,48,test")
+    with pytest.raises(tsm.TSMError, match=r"a part of 0\.mp4 is for the test"):
+        tsm.crossval(labels, tmp_path / "out", folds=2, config=window_config())

@@ -79,10 +79,9 @@ class Loop:
                 for epoch in self._epochs:
                     self._run_epoch(epoch, steps, check_stop)
                 everyone(check_stop)
-            except Stopped as stop:
+            except Stopped:
                 self._record.save_checkpoint(self._step)
-                say(f"Saved a checkpoint. To go on, add: --resume --out {self._record.out}")
-                raise stop.as_exit() from None
+                raise
 
     def _in_lockstep(self, check_stop: Callable[[], None]) -> Iterator[Step]:
         """If one process could read no batch of a step, all leave the step out."""

@@ -5,9 +5,11 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from tsm.data.workers import STOP_SIGNALS
 from tsm.errors import Stopped, TSMError
+from tsm.progress import say
 
 
 @contextmanager
@@ -31,6 +33,16 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
                     continue  # nohup
                 handlers.callback(signal.signal, number, signal.signal(number, note))
         yield check
+
+
+@contextmanager
+def resumable(out: Path) -> Iterator[None]:
+    """For a loop that has saved its checkpoint when it raises `Stopped`."""
+    try:
+        yield
+    except Stopped as stop:
+        say(f"Saved a checkpoint. To go on, add: --resume --out {out}")
+        raise stop.as_exit() from None
 
 
 @contextmanager

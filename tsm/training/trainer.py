@@ -32,12 +32,10 @@ from tsm.training.caching import use_cache
 from tsm.training.conclusion import conclude
 from tsm.training.loop import Loop
 from tsm.training.network import build_network, resolve_config, settings_of, start_training
-from tsm.training.origin import (
-    describe_origin,
-    pack_videos,
-)
+from tsm.training.origin import describe_origin, pack_videos
 from tsm.training.record import Record
 from tsm.training.splits import check_learnable, new_splits, resumed_splits
+from tsm.training.stopping import resumable
 
 LESS_MEMORY = "start a new run with half the --train.batch_size and twice the --train.accumulate"
 
@@ -65,9 +63,16 @@ def train(
         raise ArgumentError("--resume needs --out, the folder of the run to continue")
     resumed = Path(out, CONFIG_FILE) if resume and out is not None else None
     config, data = resolve_config(config, model, resumed), Path(data)
-    return train_on(
-        partial(read_learnable, data, config), name_of(data), out, config, model, resume
-    )
+    folder = choose_folder(out, name_of(data), config)
+    with resumable(folder):
+        train_on(partial(read_learnable, data, config), folder, config, model, resume)
+    return folder
+
+
+def choose_folder(out: str | PathLike[str] | None, name: str, config: Config) -> Path:
+    """The processes meet here, so all have read the recipe before the first writes it again."""
+    join(config.device)
+    return first_only(lambda: run_folder.unused_folder(name) if out is None else Path(out))
 
 
 def read_learnable(data: Path, config: Config) -> Catalog:
@@ -80,18 +85,11 @@ def name_of(data: Path) -> str:
 
 
 def train_on(
-    read: Callable[[], Catalog],
-    name: str,
-    out: str | PathLike[str] | None,
-    config: Config,
-    model: nn.Module | None,
-    resume: bool,
-) -> Path:
+    read: Callable[[], Catalog], folder: Path, config: Config, model: nn.Module | None, resume: bool
+) -> None:
     # A given module need only fit the checkpoint's weights.
     ignored = {} if model is None else settings_of(model)
     device = join(config.device)
-    # The processes meet here, so all have read the recipe before the first writes it again.
-    folder = first_only(lambda: run_folder.unused_folder(name) if out is None else Path(out))
     with (
         timing() as stopwatch,
         run_folder.open_run(folder, config, resume, ignored),
@@ -113,7 +111,6 @@ def train_on(
         place(model, device)
         start_training(model, config.model.freeze)
         _fit(model, catalog, skipped, config, folder, device, was_cached, stopwatch)
-    return folder
 
 
 def _fit(
