@@ -8,8 +8,9 @@ from platformdirs import user_cache_path
 
 from tsm.files import PARTIAL_FILES, remove_leftovers
 
+SUFFIX = ".cached"  # not a video's, or a cache among class folders would become a class
 # Nothing else is ever removed, as the folder may be anybody's.
-COPIES = f"{'[0-9a-f]' * 32}.*.frames"
+COPIES = f"{'[0-9a-f]' * 32}.*{SUFFIX}"
 
 
 def cache_folder(setting: bool | str | os.PathLike[str] | None = None) -> Path:

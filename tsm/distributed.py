@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tsm.device import choose_device
 from tsm.errors import ArgumentError, Stopped, TSMError
 from tsm.files import locked, require_unused
+
+# One process may be at a day's recording, or at the cache, for hours. One that dies is noticed.
+PATIENCE = timedelta(days=7)
 
 Result = TypeVar("Result")
 
@@ -102,4 +106,4 @@ def _joined() -> bool:
 
 @functools.cache
 def _host_group() -> Any:
-    return distributed.new_group(backend="gloo")
+    return distributed.new_group(backend="gloo", timeout=PATIENCE)

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import tsm
-from tests.toys import write_colours
+from tests.toys import ColourModel, write_colours
 from tests.training.runs import train
 from tsm import files
 from tsm.cache_folder import copies_in
+from tsm.checkpoints.model_file import load_model
 from tsm.cli import main
 from tsm.data import cache, open_video
 from tsm.data.preprocessing import Preprocessing
@@ -152,3 +153,18 @@ def test_a_seed_gives_one_run_cold_warm_and_resumed(tmp_path, monkeypatch, capsy
     assert tsm.clear_cache() > 0
     assert result("broken", resume=True, data__cache_gb=0) == cold
     assert "caching" in capsys.readouterr().err.rpartition("Took ")[2]
+
+
+def test_a_folder_may_lie_among_the_classes_but_not_in_the_run(tmp_path, capsys):
+    data = write_colours(tmp_path / "data", per_class=2)
+    for name in "cold", "warm":
+        run = train(data, tmp_path / name, train__epochs=1, data__cache=data / "cache")
+    assert load_model(run, ColourModel())[1].classes == ["blue", "green", "red"]
+    assert f"`tsm cache --clear --data.cache {data / 'cache'}`" in capsys.readouterr().err
+    with pytest.raises(tsm.TSMError, match="a folder outside it"):
+        train(data, tmp_path / "run", data__cache=tmp_path / "run")
+
+
+def test_another_decoder_has_copies_of_its_own(source):
+    frames = filled(source)
+    assert not cache.Cache(frames.folder, frames._needs, "decord")._copy(source).exists()

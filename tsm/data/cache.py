@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -17,8 +18,8 @@ import torch
 from rich.filesize import decimal
 from torch.utils.data import get_worker_info
 
-from tsm.cache_folder import copies_in
-from tsm.config import MAX_WORKERS, QUALITY
+from tsm.cache_folder import SUFFIX, cache_folder, copies_in
+from tsm.config import MAX_WORKERS, QUALITY, Decoder
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.workers import map_unordered, threads_for
 from tsm.errors import TSMError, VideoError
@@ -68,11 +69,13 @@ class Needs:
 class Cache:
     """A copy's name is a hash of all that went into it, so it never changes and is never stale."""
 
-    def __init__(self, folder: Path, needs: Mapping[Path, Needs]) -> None:
+    def __init__(
+        self, folder: Path, needs: Mapping[Path, Needs], decoder: Decoder = "pyav"
+    ) -> None:
         self.folder, self._needs = folder, needs
         self._names: dict[Path, str] = {}
         self._sizes: dict[Path, int] = {}
-        makers = VERSION, version("av"), version("pillow")
+        makers = VERSION, decoder, version("av"), version("pillow")
         for path, need in needs.items():
             with suppress(OSError):  # a missing video is for its reader to name
                 status, steps = path.stat(), need.steps
@@ -108,7 +111,7 @@ class Cache:
             log.warning("Going on without the cache, more slowly: %s. See --data.cache.", error)
 
     def _copy(self, path: Path, kind: str = "whole") -> Path:
-        return self.folder / f"{self._names[path]}.{kind}.frames"
+        return self.folder / f"{self._names[path]}.{kind}{SUFFIX}"
 
     def _fill(self, open_source: Opener, limit: float, workers: int | None) -> None:
         copies, names = copies_in(self.folder), set(self._names.values())
@@ -132,9 +135,11 @@ class Cache:
             if room > 2 * copies.get(self._copy(p, "part"), 0)
         }
         if pending:
+            is_usual = self.folder == cache_folder()
+            where = "" if is_usual else f" --data.cache {shlex.quote(str(self.folder))}"
             say(
                 f"Decoding {len(pending)} video(s) once, into {self.folder}: about "
-                f"{decimal(int(min(needed, room)))}. `tsm cache --clear` empties it."
+                f"{decimal(int(min(needed, room)))}. `tsm cache --clear{where}` empties it."
             )
             store = partial(
                 self._store, open_source, _Room(self.folder, room), sum(pending.values()), workers

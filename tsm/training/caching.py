@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from tsm.data.catalog.listing import Catalog
 from tsm.data.dataset import VideoDataset
 from tsm.data.recordings import window_of
 from tsm.data.sampling import fixed_clips
-from tsm.errors import VideoError
+from tsm.distributed import everyone, first_only, rank
+from tsm.errors import ArgumentError, VideoError
 from tsm.stopwatch import phase
 from tsm.video.video import PREPARED_SUFFIX
 
@@ -25,6 +27,17 @@ PROBES = 6
 CACHED_EFFORT, GPU_EFFORT, CPU_EFFORT = 4, 5, 250
 LEAST_EFFORT = 2_000_000
 STORING = 2.5  # scaling and encoding each frame, as a multiple of decoding it
+
+
+def require_cache_outside(run: Path, config: Config) -> None:
+    """A run holds its folder's lock, for which the cache would wait for ever."""
+    if config.data.cache and cache_folder(config.data.cache).resolve().is_relative_to(
+        run.resolve()
+    ):
+        raise ArgumentError(
+            f"the cache would lie in {run}, but it serves later runs too; "
+            "give --data.cache a folder outside it"
+        )
 
 
 def use_cache(
@@ -37,14 +50,19 @@ def use_cache(
     """Sends the dataset's decoding through a cache if that pays, or did `before` a resumption."""
     spans, is_used = _needed_spans(catalog), config.data.cache
     if spans and is_used == "auto":
-        is_used = _pays(dataset, spans, config.train.epochs, device) if before is None else before
+        pays = partial(_pays, dataset, spans, config.train.epochs, device)
+        is_used = first_only(pays) if before is None else before
     if not (spans and is_used):
         return False
     window, decoding = window_of(config.data), dataset._decoding
     needs = {path: Needs(own, window, dataset._steps) for path, own in spans.items()}
     with phase("caching"):
-        cache = Cache(cache_folder(config.data.cache), needs)
-        cache.fill(decoding.open_source, 1e9 * config.data.cache_gb, config.data.workers)
+        cache = Cache(cache_folder(config.data.cache), needs, config.data.decoder)
+        fill = partial(
+            cache.fill, decoding.open_source, 1e9 * config.data.cache_gb, config.data.workers
+        )
+        first_only(fill)  # which is the one that speaks
+        everyone(lambda: fill() if rank() else None)  # another machine has a cache of its own
     decoding.cache = cache
     return True
 

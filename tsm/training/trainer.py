@@ -28,7 +28,7 @@ from tsm.models.network import TSM
 from tsm.progress import say
 from tsm.stopwatch import Stopwatch, describe_seconds, phase, timing
 from tsm.training import run_folder
-from tsm.training.caching import use_cache
+from tsm.training.caching import require_cache_outside, use_cache
 from tsm.training.conclusion import conclude
 from tsm.training.loop import Loop
 from tsm.training.network import build_network, resolve_config, settings_of, start_training
@@ -90,6 +90,7 @@ def train_on(
     # A given module need only fit the checkpoint's weights.
     ignored = {} if model is None else settings_of(model)
     device = join(config.device)
+    require_cache_outside(folder, config)
     with (
         timing() as stopwatch,
         run_folder.open_run(folder, config, resume, ignored),
