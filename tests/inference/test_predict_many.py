@@ -71,9 +71,9 @@ def test_a_table_becomes_a_row_for_each_of_its_own(videos, tmp_path, capsys):
     assert float(part["probability"]) == round(lines[0]["predictions"][0]["probability"], 6)
 
 
-def test_a_folder_without_videos_is_named(recognizer, tmp_path):
-    with pytest.raises(tsm.TSMError, match="holds no videos"):
-        list(recognizer.predict_many(tmp_path))
+def test_a_folder_without_videos_is_named_and_the_rest_go_on(recognizer, videos, tmp_path):
+    (folder, error), (_, ranking) = recognizer.predict_many([tmp_path, videos / "red/s0.mp4"])
+    assert folder == tmp_path and "holds no videos" in str(error) and ranking[0][0] == "red"
 
 
 def test_a_lone_span_and_a_table_whose_videos_lie_elsewhere(recognizer, videos, tmp_path):

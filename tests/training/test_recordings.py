@@ -21,6 +21,7 @@ from tsm.checkpoints.thresholds import Rule
 from tsm.cli import main
 from tsm.data import open_video
 from tsm.inference.series import live_series
+from tsm.inference.timeline import find_segments
 from tsm.training.waiting import WaitMeter
 
 
@@ -349,3 +350,22 @@ def test_crossval_refuses_a_recording_that_is_partly_for_the_test(table, tmp_pat
     labels = relisted(table, tmp_path / "labels.csv", "0.mp4,red,47,48,test")
     with pytest.raises(tsm.TSMError, match=r"a part of 0\.mp4 is for the test"):
         tsm.crossval(labels, tmp_path / "out", folds=2, config=window_config())
+
+
+def test_an_interruption_keeps_the_finished_timelines(table, tmp_path, monkeypatch):
+    def interrupted(edges, rows, *others):
+        if (tmp_path / "0/events.srt").exists():
+            next(rows)
+            raise KeyboardInterrupt
+        return find_segments(edges, rows, *others)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tsm.inference.recognizer.find_segments", interrupted)
+    write_model(tmp_path / "m.safetensors", "test_resnet")
+    videos = [str(table.with_name(f"{name}.mp4")) for name in "01"]
+    for name in "01":
+        (tmp_path / name).mkdir()
+    options = "--clip_seconds 24 --out all.csv {name}/events.srt --scores scores.csv"
+    assert main(["timeline", "m.safetensors", *videos, *options.split()]) == 130
+    for name in "all.csv", "scores.csv":
+        assert {row["video"] for row in rows_of(tmp_path / name)} == {videos[0]}

@@ -34,9 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     with starting(arguments.get("device")):
         from tsm.inference.timeline_files import SUFFIXES, as_json, clock
+        from tsm.inference.timeline_outputs import NAME
 
     for name in arguments.get("out") or ():  # before the model is loaded
-        new_file(name, *SUFFIXES)
+        if NAME not in name:
+            new_file(name, *SUFFIXES)
     options = {name: arguments[name] for name in OPTIONS if arguments.get(name) is not None}
     results = load_recognizer(arguments).timelines(arguments.VIDEO, **options)
     for video, timeline in results.items():

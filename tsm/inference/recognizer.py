@@ -92,11 +92,12 @@ class Recognizer:
         check_top_k(top_k)
         require((workers or 0) >= 0, "workers", workers, "at least 0")
         entries: Any = [videos] if isinstance(videos, str | PathLike) or is_span(videos) else videos
-        found: list[Any] = [video for entry in entries for video in videos_in(entry, root)]
-        engine = self._engine()
-        outputs = run_on_videos(found, self._steps, engine, engine.device, workers)
+        found = [pair for entry in entries for pair in _videos_or_fault(entry, root)]
+        engine, sound = self._engine(), [video for video, fault in found if not fault]
+        outputs = run_on_videos(sound, self._steps, engine, engine.device, workers)
         with ProgressBar("predicting", len(found), shown=progress) as bar:
-            for video, logits in zip(found, outputs, strict=True):
+            for video, fault in found:
+                logits = fault or next(outputs)
                 yield video, logits if isinstance(logits, TSMError) else self._rank(logits, top_k)
                 bar.advance(1)
 
@@ -130,7 +131,7 @@ class Recognizer:
         new files to write it to: .json, .csv, .srt, .vtt, .png, .svg, .pdf, .eaf or .mp4.
         """
         check_threshold(threshold)
-        with Outputs([str(video)], False, _listed(out), None, None) as outputs:
+        with Outputs([str(video)], False, _listed(out)) as outputs:
             return self._timeline(video, threshold, outputs)
 
     def timelines(
@@ -159,15 +160,14 @@ class Recognizer:
         names = list(dict.fromkeys(v.video if isinstance(v, Span) else v for v in found))
         results: dict[str, Timeline | TSMError] = {}
         is_many = len(given) > 1 or names != given
-        with Outputs(names, is_many, _listed(out), scores, label_studio) as outputs:
-            with ProgressBar("timelines", len(names), shown=is_many) as bar:
-                for video in names:
-                    try:
-                        results[video] = self._timeline(video, threshold, outputs)
-                    except VideoError as error:
-                        results[video] = error
-                    bar.advance(1)
-            outputs.finish(frame_rate)
+        outputs = Outputs(names, is_many, _listed(out), scores, label_studio, frame_rate)
+        with outputs, ProgressBar("timelines", len(names), shown=is_many) as bar:
+            for video in names:
+                try:
+                    results[video] = self._timeline(video, threshold, outputs)
+                except VideoError as error:
+                    results[video] = error
+                bar.advance(1)
         return results
 
     def features(self, video: File, *, per: Per = "clip") -> dict[str, np.ndarray]:
@@ -224,6 +224,13 @@ class Recognizer:
             )
         require(0 < self.clip_seconds < math.inf, "clip_seconds", self.clip_seconds, "positive")
         return self.clip_seconds
+
+
+def _videos_or_fault(entry: Video, root: File | None) -> list[tuple[Any, TSMError | None]]:
+    try:
+        return [(video, None) for video in videos_in(entry, root)]
+    except TSMError as error:
+        return [(entry, error)]
 
 
 def _listed(files: File | Sequence[File]) -> Sequence[File]:

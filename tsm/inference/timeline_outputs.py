@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from tsm.config import LABEL_STUDIO_RATE
 from tsm.csv_text import as_csv
 from tsm.data.catalog.tools.label_studio import as_label_studio
 from tsm.errors import ArgumentError
@@ -31,8 +32,9 @@ class Outputs:
         videos: Sequence[str],
         is_many: bool,
         out: Sequence[File],
-        scores: File | None,
-        label_studio: File | None,
+        scores: File | None = None,
+        label_studio: File | None = None,
+        frame_rate: float = LABEL_STUDIO_RATE,
     ) -> None:
         self._own: dict[str, list[Path]] = {video: [] for video in videos}
         self._joined: list[Path] = []
@@ -49,8 +51,9 @@ class Outputs:
         self._scores = self._claim(scores, ".csv") if scores else None
         self._label_studio = self._claim(label_studio, ".json") if label_studio else None
         self._timelines: dict[str, Timeline] = {}
-        self._ending = ExitStack()
+        self._frame_rate, self._ending = frame_rate, ExitStack()
         self._file: BinaryIO | None = None
+        self._finished_bytes = 0
 
     def _claim(self, name: File, *suffixes: str) -> Path:
         if (path := new_file(name, *suffixes)).resolve() in self._claimed:
@@ -62,7 +65,18 @@ class Outputs:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._ending.__exit__(*exception)
+        """An interruption keeps what the finished videos gave."""
+        if not self._timelines:
+            self._ending.__exit__(*exception)
+            return
+        with self._ending:
+            if self._file:
+                self._file.truncate(self._finished_bytes)
+        for path in self._joined:
+            write_joined(path, self._timelines)
+        if self._label_studio:
+            recordings = [(Path(video), events) for video, events in self._timelines.items()]
+            write_file(self._label_studio, as_label_studio(recordings, self._frame_rate))
 
     def noting(
         self, video: str, windows: Windows, rows: Iterable[np.ndarray], classes: list[str]
@@ -81,6 +95,7 @@ class Outputs:
         self, video: str, timeline: Timeline, windows: Windows, model: Any, classes: list[str]
     ) -> None:
         self._timelines[video] = timeline
+        self._finished_bytes = self._file.tell() if self._file else 0
         # Copies last, as they take by far the longest.
         for path in sorted(self._own[video], key=lambda path: path.suffix.lower() == ".mp4"):
             if path.suffix.lower() == ".mp4":
@@ -89,10 +104,3 @@ class Outputs:
                 write_labelled_video(path, windows, timeline, model, classes)
             else:
                 write_timeline(path, video, timeline, windows.edges[-1])
-
-    def finish(self, frame_rate: float) -> None:
-        for path in self._joined if self._timelines else ():
-            write_joined(path, self._timelines)
-        if self._label_studio and self._timelines:
-            recordings = [(Path(video), events) for video, events in self._timelines.items()]
-            write_file(self._label_studio, as_label_studio(recordings, frame_rate))
