@@ -119,3 +119,11 @@ def test_a_view_shows_the_region_as_it_is_fitted(fit, region, shape, box):
     surrounded = torch.nn.functional.pad(frames, (0, 0, 50, 50, 50, 50), value=128)
     assert clip.frames.shape[1:3] == shape and (top, left, height, width) == box
     assert torch.equal(clip.frames, surrounded[:, 50 + top :, 50 + left :][:, :height, :width])
+
+
+def test_a_small_region_lets_go_of_its_frames():
+    steps = Preprocessing(
+        num_segments=1, size=8, crop_scale=1, mean=[0] * 3, std=[1] * 3, region=[0, 0, 0.1, 0.1]
+    )
+    (clip,) = cut_views(torch.zeros(1, 100, 100, 3, dtype=torch.uint8), steps)
+    assert clip.compact().frames.untyped_storage().nbytes() == 10 * 10 * 3

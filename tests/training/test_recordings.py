@@ -326,7 +326,8 @@ def test_calibration_takes_the_recordings_that_were_added_since_the_run(table, t
     run = tsm.train(labels, tmp_path / "run", config=config)
     labels.write_text(labels.read_text() + "2.mp4,,,\n")
     assert recordings(run) == 2
-    assert recordings(copy := shutil.copy(run / "model.safetensors", tmp_path)) == 3
+    copy = shutil.copy(run / "model.safetensors", tmp_path)
+    assert recordings(copy) == 3
     assert "must have been trained on none" in capsys.readouterr().err
     labels.write_text("path,label,start,end,split\n0.mp4,red,1,5,train\n1.mp4,red,1,5,test\n")
     with pytest.raises(tsm.TSMError, match=r"only train and test\. Add a val split"):

@@ -95,7 +95,10 @@ class Preprocessing:
         """The region of frames `[T, H, W, 3]`, in the middle of a square if it is to be padded."""
         if self.region:
             top, left, height, width, _ = region_view(frames.shape[1], frames.shape[2], self.region)
-            frames = frames[:, top : top + height, left : left + width]
+            # A copy, or each clip that waits in a queue would hold on to its whole frames.
+            frames = torch.from_numpy(
+                frames.numpy()[:, top : top + height, left : left + width].copy()
+            )
         if self.fit != "pad":
             return frames
         margins = [max(frames.shape[1:3]) - side for side in frames.shape[1:3]]
