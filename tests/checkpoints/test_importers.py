@@ -316,3 +316,12 @@ def test_the_old_format_is_read_exactly_or_refused(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(tsm.TSMError, match="damaged"):
             read_checkpoint(path)
+
+
+def test_an_ordered_dict_as_python_2_pickled_it(tmp_path):
+    class Old:
+        def __reduce__(self):
+            return collections.OrderedDict, ([["fc.bias", torch.ones(2)]],)
+
+    path = saved(tmp_path, {"state_dict": Old()}, _use_new_zipfile_serialization=False)
+    assert read_checkpoint(path)["state_dict"]["fc.bias"].tolist() == [1, 1]

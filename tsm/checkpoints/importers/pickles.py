@@ -54,7 +54,8 @@ class _Mapping:
     """Stands in for a subclass of dict, as torch puts items into no other kind."""
 
     def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()
+        """Python 2 gave the items as a list here. Any other argument is a setting."""
+        return OrderedDict(*(each for each in arguments[:1] if isinstance(each, list)))
 
 
 def read_checkpoint(path: Path) -> dict[Any, Any]:
