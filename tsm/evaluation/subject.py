@@ -100,19 +100,14 @@ def open_subject(
     is_labelled = split in catalog.labelled_splits()
     if events and not is_labelled:
         raise TSMError(f"the {split} split has no labels; `tsm timeline` finds its events")
-    are_recordings, scored = (
-        is_labelled and holds_recordings(catalog, settings),
-        catalog.only(split),
-    )
-    remedy = "--skip_unreadable scores the rest"
+    are_recordings = is_labelled and holds_recordings(catalog, settings)
+    scored, remedy = catalog.only(split), "--skip_unreadable scores the rest"
     skipped = Skipped.among(scored, float(skip_unreadable), remedy, are_recordings)
     skipped.add_missing(scored)
     if are_recordings:
-        own = (
-            model.clip_seconds if isinstance(model, Recognizer) else description.get("clip_seconds")
-        )
         if settings.window in (None, "auto"):
-            settings = replace(settings, window=own or "auto")
+            own = model.clip_seconds if isinstance(model, Recognizer) else None
+            settings = replace(settings, window=own or description.get("clip_seconds") or "auto")
         settings = settled(catalog, settings)
         catalog = measured(catalog, settings, skipped, [split])
     if isinstance(model, nn.Module):
