@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "tsm"
 # A part may import itself and the parts on the lines above its own.
 LAYERS = [
     {"errors", "csv_text", "startup", "stopwatch"},
-    {"config", "files", "fonts"},
+    {"config", "files", "fonts", "onnx_extra"},
     {"cache_folder", "device", "ops", "video"},
     {"distributed"},
     {"progress"},
@@ -19,7 +19,7 @@ LAYERS = [
     {"checkpoints"},
     {"inference"},
     {"evaluation"},
-    {"training"},
+    {"exporting", "training"},
     {"demo", "doctor"},
     {"commands"},
     {"cli"},

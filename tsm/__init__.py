@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from tsm.data.preparation import prepare
     from tsm.evaluation.calibration import calibrate
     from tsm.evaluation.evaluate import evaluate
+    from tsm.exporting.export import export
     from tsm.inference import load
-    from tsm.inference.export import export
     from tsm.models.network import TSM
     from tsm.models.shift import add_shift
     from tsm.ops import ContextProjection, ConvShift, FillDiagonal, Im2ColConv2d, TemporalShift
@@ -64,7 +64,7 @@ _HOMES = {
     "clear_cache": "tsm.cache_folder",
     "crossval": "tsm.training.crossval",
     "evaluate": "tsm.evaluation.evaluate",
-    "export": "tsm.inference.export",
+    "export": "tsm.exporting.export",
     "import_checkpoint": "tsm.checkpoints.importers.importing",
     "inspect": "tsm.data.inspection",
     "load": "tsm.inference",

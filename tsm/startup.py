@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def starting(device: str | None) -> Iterator[None]:
+def starting(device: str | None, is_onnx: bool = False) -> Iterator[None]:
     """For importing in. Meanwhile a thread starts CUDA, which hardly needs the interpreter.
 
     Imports make a million objects and no garbage, so the collector need not look, now or at exit.
@@ -21,8 +21,11 @@ def starting(device: str | None) -> Iterator[None]:
     try:
         import torch  # noqa: F401
 
-        (thread := threading.Thread(target=_wake_gpu, args=(device or "auto",))).start()
+        device = "cpu" if is_onnx else device or "auto"
+        (thread := threading.Thread(target=_wake_gpu, args=(device,))).start()
         try:
+            if not is_onnx:
+                import timm  # noqa: F401
             yield
         finally:
             thread.join()  # before any worker is forked

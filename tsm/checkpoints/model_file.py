@@ -106,7 +106,7 @@ def _read(path: Path) -> tuple[dict[str, Tensor], ModelInfo]:
         raise TSMError(f"there is no model file {path}; give a run folder or its {MODEL_FILE}")
     try:
         with safe_open(path, framework="pt") as file:
-            info = _parse(path, file.metadata() or {})
+            info = parse_info(path, file.metadata() or {})
             return {name: file.get_tensor(name) for name in file.keys()}, info  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise TSMError(_why_unreadable(path, error)) from None
@@ -123,7 +123,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     )
 
 
-def _parse(path: Path, metadata: dict[str, str]) -> ModelInfo:
+def parse_info(path: Path, metadata: dict[str, str]) -> ModelInfo:
     if CHECKPOINT_KEY in metadata:
         raise TSMError(f"{path} is for resuming a run; give its folder or its {MODEL_FILE}")
     if METADATA_KEY not in metadata:

@@ -21,6 +21,7 @@ from tsm.config import (
     require,
 )
 from tsm.errors import masked
+from tsm.onnx_extra import is_onnx
 from tsm.startup import starting
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ LABEL_SETTINGS = {
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("MODEL", help="A model file or a run folder.")
+    parser.add_argument("MODEL", help="A model file, a run folder or an exported .onnx file.")
     parser.add_argument("--device", help="cuda, cuda:N, mps or cpu; by default the best.")
     parser.add_argument("--precision", type=Precision, help="auto is fp16 on CUDA, else fp32.")
     parser.add_argument("--model.fused", type=bool, help="false runs the plain modules on CUDA.")
@@ -42,7 +43,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def load_recognizer(arguments: Namespace) -> "Recognizer":
     device, precision = arguments.get("device", "auto"), arguments.get("precision", "auto")
-    with starting(device):
+    with starting(device, is_onnx(arguments.MODEL)):
         from tsm.inference.recognizer import as_recognizer
 
     recognizer = as_recognizer(

@@ -6,6 +6,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from tsm.commands import add_scoring_arguments, scoring_options
 from tsm.config import EvalConfig
+from tsm.onnx_extra import is_onnx
 from tsm.startup import starting
 
 
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = scoring_options(arguments, "events", "live", "ensemble", "out")
-    with starting(options["config"].device):
+    with starting(options["config"].device, is_onnx(arguments.MODEL)):
         from tsm.distributed import rank
         from tsm.evaluation.evaluate import evaluate
         from tsm.evaluation.metrics import describe_events, describe_scores

@@ -5,6 +5,7 @@ from jsonargparse import ArgumentParser, Namespace
 from tsm.commands import add_model_arguments, load_recognizer, report
 from tsm.errors import TSMError
 from tsm.files import new_file
+from tsm.onnx_extra import is_onnx
 from tsm.startup import starting
 
 OPTIONS = "threshold", "out", "scores", "label_studio", "frame_rate"
@@ -32,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    with starting(arguments.get("device")):
+    with starting(arguments.get("device"), is_onnx(arguments.MODEL)):
         from tsm.inference.timeline_files import SUFFIXES, as_json, clock
         from tsm.inference.timeline_outputs import NAME
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import sym_max, sym_min  # unlike max and min, an export can trace these
 
 MAX_STRETCH = 1.1
 MULTI_SCALES = (1, 0.875, 0.75, 0.66)
@@ -38,16 +39,16 @@ def random_jitter(strength: float, rng: np.random.Generator) -> Jitter:
 
 def centre_view(height: int, width: int, scale: float) -> View:
     """The central square whose side is `scale` times the frame's short side."""
-    side = max(1, round(scale * min(height, width)))
+    side = sym_max(1, round(scale * sym_min(height, width)))
     return View((height - side) // 2, (width - side) // 2, side, side)
 
 
 def region_view(height: int, width: int, region: Sequence[float] | None) -> View:
     """`region` is [left, top, right, bottom] in shares. It keeps at least a pixel."""
     left, top, right, bottom = region or (0, 0, 1, 1)
-    row, column = min(round(top * height), height - 1), min(round(left * width), width - 1)
+    row, column = sym_min(round(top * height), height - 1), sym_min(round(left * width), width - 1)
     rows, columns = round(bottom * height) - row, round(right * width) - column
-    return View(row, column, max(rows, 1), max(columns, 1))
+    return View(row, column, sym_max(rows, 1), sym_max(columns, 1))
 
 
 def fixed_views(height: int, width: int, scale: float, crops: int) -> list[View]:

@@ -17,6 +17,7 @@ from tsm.config import (
     MAX_SIZE,
     Average,
     DataConfig,
+    EvalConfig,
     Fit,
     Sampling,
     check_choices,
@@ -110,13 +111,17 @@ class Preprocessing:
         top, left, height, width, _ = region = region_view(height, width, self.region)
         if self.fit == "stretch":
             return region
-        side = centre_view(height, width, self.crop_scale).height
         if self.fit == "pad":
-            side = max(height, width)
+            side = torch.sym_max(height, width)
+            return View(top - (side - height) // 2, left - (side - width) // 2, side, side)
+        side = centre_view(height, width, self.crop_scale).height
         return View(top + (height - side) // 2, left + (width - side) // 2, side, side)
 
     def transform(self, device: torch.device) -> BatchTransform:
         return BatchTransform(device, mean=self.mean, std=self.std)
+
+    def under(self, protocol: EvalConfig) -> "Preprocessing":
+        return replace(self, size=protocol.size, three_crop_size=None) if protocol.size else self
 
     def require_rgb(self) -> None:
         if len(self.mean) != 3:

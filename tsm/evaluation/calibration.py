@@ -21,7 +21,7 @@ from tsm.evaluation.subject import NO_ROOM, open_subject
 from tsm.evaluation.tracks import Track, detect, judge
 from tsm.files import new_file
 from tsm.inference.events import Detector
-from tsm.inference.recognizer import File, Model
+from tsm.inference.recognizer import File, Model, as_module
 from tsm.progress import say
 
 NEVER = 1.01
@@ -63,9 +63,10 @@ def calibrate(
             events=True,
             or_unseen=split is None,
         )
+        model = as_module(subject.model, "calibrate")
         tracks = {mode: subject.tracks(mode) for mode in get_args(Mode)}
     info = calibrated(subject.info, tracks, config.eval.iou, rate)
-    first_only(lambda: save_model(out, subject.model, info, replace=False))
+    first_only(lambda: save_model(out, model, info, replace=False))
     results = {mode: Detections(tracks[mode], info, mode, config.eval.iou) for mode in tracks}
     if rate and (hours := results["recorded"].hours) < (needed := poisson_bound(0) / rate):
         say(

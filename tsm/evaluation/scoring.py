@@ -42,9 +42,7 @@ class Scorer:
         skipped: Skipped,
         decoding: Decoding | None = None,
     ) -> None:
-        steps = info.preprocessing
-        if protocol.size:
-            steps = replace(steps, size=protocol.size, three_crop_size=None)
+        steps = info.preprocessing.under(protocol)
         self._info, self._examples, self._skipped = info, catalog.splits[split], skipped
         self._average = protocol.average or steps.average
         self._decoding = decoding or Decoding(config.decoder)

@@ -39,6 +39,7 @@ from tsm.evaluation.scoring import Scorer
 from tsm.evaluation.tracks import Track, run_along
 from tsm.inference.engine import Engine
 from tsm.inference.recognizer import File, Model, Recognizer, as_recognizer
+from tsm.onnx_extra import is_onnx
 from tsm.progress import say, some
 
 NO_ROOM = "free some, or choose another --device"
@@ -48,7 +49,7 @@ DATA_SETTINGS = {"window", "multi_label", "background", "region", "fit", "sampli
 
 @dataclass(frozen=True)
 class Subject:
-    model: nn.Module
+    model: nn.Module | Engine
     engine: Engine
     info: ModelInfo
     catalog: Catalog
@@ -89,7 +90,8 @@ def open_subject(
     window = config.data.window or ("auto" if events else None)
     settings = replace(config.data, window=window, sampling="uniform")  # the model's own is used
     if not isinstance(model, nn.Module):  # first, to notice a model and data in the wrong order
-        model = as_recognizer(model, device, precision, description, config.model.fused)
+        place = config.device if is_onnx(model) else device  # where auto means another
+        model = as_recognizer(model, place, precision, description, config.model.fused)
         settings = _as_in_training(settings, model._info())
     catalog = read_catalog(data, settings)
     if isinstance(model, Recognizer):

@@ -29,6 +29,7 @@ from tsm.inference.timeline_outputs import Outputs
 from tsm.inference.videos import Video, is_span, run_on_video, run_on_videos
 from tsm.inference.windows import Windows
 from tsm.models.network import TSM
+from tsm.onnx_extra import is_onnx, require_packages
 from tsm.progress import ProgressBar, say
 
 ASSUMED_CLIP_SECONDS = 3.0
@@ -44,21 +45,22 @@ class Recognizer:
     """
 
     def __init__(
-        self, model: nn.Module, info: ModelInfo, precision: Precision, shared: bool = True
+        self, model: nn.Module | Engine, info: ModelInfo, precision: Precision, shared: bool = True
     ) -> None:
         require(
             precision in get_args(Precision), "precision", precision, "auto, fp16, bf16 or fp32"
         )
-        self._model, self._shared, self._stored = model, shared, info
+        self._model: Any = model
+        self._shared, self._stored = shared, info
         self._steps, self._task = info.preprocessing, info.task
         self.classes, self.clip_seconds = info.classes, info.clip_seconds
         self.background = info.background
-        self._last_engine = Engine(model, precision)
+        self._last_engine = model if isinstance(model, Engine) else Engine(model, precision)
 
     @property
     def model(self) -> nn.Module:
         self._shared = True
-        return self._model
+        return as_module(self._model, "recognizer.model")
 
     @model.setter
     def model(self, model: nn.Module) -> None:
@@ -131,7 +133,7 @@ class Recognizer:
         new files to write it to: .json, .csv, .srt, .vtt, .png, .svg, .pdf, .eaf or .mp4.
         """
         check_threshold(threshold)
-        with Outputs([str(video)], False, _listed(out)) as outputs:
+        with Outputs([str(video)], False, self._writable(out)) as outputs:
             return self._timeline(video, threshold, outputs)
 
     def timelines(
@@ -160,7 +162,7 @@ class Recognizer:
         names = list(dict.fromkeys(v.video if isinstance(v, Span) else v for v in found))
         results: dict[str, Timeline | TSMError] = {}
         is_many = len(given) > 1 or names != given
-        outputs = Outputs(names, is_many, _listed(out), scores, label_studio, frame_rate)
+        outputs = Outputs(names, is_many, self._writable(out), scores, label_studio, frame_rate)
         with outputs, ProgressBar("timelines", len(names), shown=is_many) as bar:
             for video in names:
                 try:
@@ -207,6 +209,11 @@ class Recognizer:
         outputs.add(str(video), timeline, windows, self._model, self.classes)
         return timeline
 
+    def _writable(self, out: File | Sequence[File]) -> Sequence[File]:
+        if any(Path(name).suffix.lower() == ".mp4" for name in _listed(out)):
+            as_module(self._model, "the heat map of an .mp4")
+        return _listed(out)
+
     def _series(self, video: File) -> tuple[Windows, Iterator[np.ndarray]]:
         windows = self._windows(video, engine := self._engine())
         return windows, slot_probabilities(windows, engine, self._task)
@@ -237,6 +244,12 @@ def _listed(files: File | Sequence[File]) -> Sequence[File]:
     return [files] if isinstance(files, str | PathLike) else files
 
 
+def as_module(model: nn.Module | Engine, job: str) -> nn.Module:
+    if isinstance(model, Engine):
+        raise TSMError(f"{job} needs the model file that this ONNX file was exported from")
+    return model
+
+
 Model = File | Recognizer | nn.Module
 
 
@@ -251,7 +264,17 @@ def load(
 
     For a file trained with a module of your own, pass a like `model` to receive the weights.
     `precision` is fp16, bf16 or fp32; auto is fp16 on CUDA and fp32 elsewhere.
+
+    A file from `tsm.export` runs in ONNX Runtime, on the CPU unless `device` says otherwise.
     """
+    if is_onnx(path):
+        require(model is None, "model", type(model).__name__, "None for an ONNX file")
+        require(precision in ("auto", "fp32"), "precision", precision, "auto for an ONNX file")
+        require_packages("an ONNX file", "onnx", "onnxruntime")
+        from tsm.inference.onnx_engine import open_engine
+        from tsm.inference.onnx_file import OnnxFile
+
+        return Recognizer(*open_engine(OnnxFile(Path(path)), device), precision, shared=False)
     device = choose_device(device)
     shared = model is not None
     model, info = load_model(Path(path), model)
@@ -278,6 +301,6 @@ def as_recognizer(
     if isinstance(model, Recognizer):
         return model
     recognizer = load(model, device, precision=precision)
-    if not fused:
+    if not (fused or is_onnx(model)):
         cast(TSM, recognizer.model).fused = False
     return recognizer

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import timm
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, TSMError
@@ -20,6 +19,8 @@ def create_backbone(
     name: str, pretrained: bool | str | os.PathLike[str], in_channels: int, leaky_relu: bool
 ) -> Any:
     """`pretrained` is True for the weights that timm has under the name, or a file of weights."""
+    import timm  # slow to import, and an ONNX file runs without it
+
     config = _pretrained_config(name)
     # timm would zero each residual branch, and the shift with it: a short run never recovers.
     is_resnet = name.partition(".")[0] in timm.list_models(module="resnet")
@@ -67,6 +68,8 @@ def use_im2col_stem(backbone: nn.Module) -> None:
 
 
 def _pretrained_config(name: str) -> Any:
+    import timm
+
     # Names such as hf-hub:x would let a model file make timm read from the network.
     known = isinstance(name, str) and ":" not in name and timm.is_model(name)
     try:

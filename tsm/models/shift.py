@@ -4,27 +4,30 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TypeVar, cast
 
-from timm.models import _efficientnet_blocks as timm_mobilenet
-from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
-from torchvision.models import mobilenetv2, mobilenetv3, resnet
 
 from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.ops._temporal_shift import Direction, TemporalShift
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# The convolution with which each known block's residual branch starts.
-_FIRST_CONV: dict[type, str] = {
-    resnet.BasicBlock: "conv1",
-    resnet.Bottleneck: "conv1",
-    mobilenetv2.InvertedResidual: "conv.0.0",
-    mobilenetv3.InvertedResidual: "block.0.0",
-    timm_resnet.BasicBlock: "conv1",
-    timm_resnet.Bottleneck: "conv1",
-    timm_mobilenet.InvertedResidual: "conv_pw",
-    timm_mobilenet.DepthwiseSeparableConv: "conv_dw",
-}
+
+def _first_convs() -> dict[type, str]:
+    """The convolution with which each known block's residual branch starts."""
+    from timm.models import _efficientnet_blocks as timm_mobilenet
+    from timm.models import resnet as timm_resnet
+    from torchvision.models import mobilenetv2, mobilenetv3, resnet
+
+    return {
+        resnet.BasicBlock: "conv1",
+        resnet.Bottleneck: "conv1",
+        mobilenetv2.InvertedResidual: "conv.0.0",
+        mobilenetv3.InvertedResidual: "block.0.0",
+        timm_resnet.BasicBlock: "conv1",
+        timm_resnet.Bottleneck: "conv1",
+        timm_mobilenet.InvertedResidual: "conv_pw",
+        timm_mobilenet.DepthwiseSeparableConv: "conv_dw",
+    }
 
 
 class ShiftedConv2d(nn.Conv2d):
@@ -41,10 +44,10 @@ class ShiftedConv2d(nn.Conv2d):
 
 def residual_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """By name, each block that has a skip connection, and the first convolution of its branch."""
-    convs = {}
+    convs, known = {}, _first_convs()
     for name, block in model.named_modules():
         has_skip = getattr(block, "has_skip", getattr(block, "use_res_connect", None))
-        path = next((path for kind, path in _FIRST_CONV.items() if isinstance(block, kind)), None)
+        path = next((path for kind, path in known.items() if isinstance(block, kind)), None)
         if path is not None and has_skip is not False:
             convs[name] = block.get_submodule(path)
         elif has_skip:

@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from timm.models.resnet import ResNet
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, scaled_dot_product_attention
 
@@ -106,6 +105,8 @@ def add_temporal_pool(backbone: nn.Module, num_segments: int) -> int:
 
 
 def _require_resnet(backbone: nn.Module, argument: str) -> Any:
+    from timm.models.resnet import ResNet
+
     if not isinstance(backbone, ResNet):
         raise ArgumentError(f"{argument} needs a ResNet or ResNeXt backbone")
     return backbone

@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
@@ -31,8 +30,6 @@ _LARGE_BYTES = 2**24
 _RUN_BYTES = 256
 # Wider 1x1 convolutions are bound by arithmetic, at which cuDNN is better.
 _NARROW_CHANNELS = 256
-_CONVS = nn.Conv2d, ShiftedConv2d, Im2ColConv2d, Conv2dSame
-_NORMS = nn.BatchNorm2d, BatchNormAct2d
 
 
 @torch.inference_mode(False)
@@ -210,14 +207,18 @@ class FoldedModule:
     """Any other part of a network. One with somebody's own code in it is called as it is."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        from timm.layers import BatchNormAct2d, Conv2dSame
+
         if not is_stock(module):
             self.module = evaluating(module)
             return
         self.module = module = copy.deepcopy(module).eval()
         # timm registers a block's layers in the order in which they run.
         layers: Any = [item for item in module.named_modules() if not item[0].endswith(".shift")]
+        convs = nn.Conv2d, ShiftedConv2d, Im2ColConv2d, Conv2dSame
+        norms = nn.BatchNorm2d, BatchNormAct2d
         for (_, conv), (name, norm) in pairwise(layers):
-            if type(conv) in _CONVS and type(norm) in _NORMS and norm.track_running_stats:
+            if type(conv) in convs and type(norm) in norms and norm.track_running_stats:
                 statistics = norm.running_mean, norm.running_var, norm.eps
                 conv.weight, conv.bias = fuse_conv_bn_weights(
                     conv.weight, conv.bias, *statistics, norm.weight, norm.bias

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 
 from tsm.models.causal import CachedShift
@@ -18,7 +17,6 @@ from tsm.models.stock import has_global_hooks, is_bare, is_library_code
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
 from tsm.ops.resnet._batch_norm import CHANNEL_UNIT
 
-_DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}
 _SHIFTS = TemporalShift, CachedShift
 
 
@@ -77,6 +75,8 @@ class Parts(NamedTuple):
 
 
 def read_resnet(backbone: Any) -> Parts | None:
+    from timm.models.resnet import ResNet
+
     if not _is(backbone, ResNet) or backbone.grad_checkpointing or has_global_hooks():
         return None
     if "forward_features" in vars(backbone) or not is_library_code(ResNet.forward_features):
@@ -126,8 +126,15 @@ def _read_stem(conv: Any, norm: Any, act: nn.Module, pool: Any) -> Stem | None:
     return Stem(conv, norm, is_standard)
 
 
+@functools.cache
+def _depths() -> dict[type, int]:
+    from timm.models.resnet import BasicBlock, Bottleneck
+
+    return {BasicBlock: 2, Bottleneck: 3}
+
+
 def _read_block(block: Any) -> Block | None:
-    depth, children = _DEPTHS.get(type(block)), block._modules
+    depth, children = _depths().get(type(block)), block._modules
     if depth is None or not is_bare(block) or block.se is not None or block.drop_path is not None:
         return None
     if not (_is(children.get("aa"), nn.Identity) and _is(children.get("drop_block"), nn.Identity)):

@@ -10,8 +10,9 @@ import torch
 import tsm
 from tests.inference.model_files import write_model
 from tests.toys import ColourModel
+from tsm import onnx_extra
 from tsm.cli import main
-from tsm.inference import export
+from tsm.exporting import trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVERYTHING = {
@@ -72,8 +73,8 @@ def test_a_wrong_result_leaves_no_file(tmp_path, monkeypatch, capsys):
         def forward(self, clips):
             return 0 * clips[:, 0, :, 0, 0]
 
-    trace = export._trace
-    monkeypatch.setattr(export, "_trace", lambda model, clips: trace(Zeros().eval(), clips))
+    real = trace.trace
+    monkeypatch.setattr(trace, "trace", lambda model, *rest: real(Zeros().eval(), *rest))
     assert main(["export", str(write_model(tmp_path / "m.safetensors")), "m.onnx"]) == 1
     assert "failed its check" in capsys.readouterr().err
     assert not (tmp_path / "m.onnx").exists()
@@ -88,7 +89,10 @@ def test_mistakes_are_named(tmp_path, monkeypatch, capsys):
     assert "without --streaming" in error("m.onnx", "--streaming")
     assert "must end in .onnx" in error("m.safetensors")
     assert "no folder absent" in error("absent/m.onnx")
-    monkeypatch.setattr(export, "find_spec", lambda name: None)
+    assert "for the DATA of --int8" in error("m.onnx", "--data.root", "videos")
+    write_model(tmp_path / "m.safetensors", "test_resnet", in_channels=10)
+    assert "takes optical flow" in error("m.onnx", "--preprocessing")
+    monkeypatch.setattr(onnx_extra, "find_spec", lambda name: None)
     assert "pip install onnx" in error("m.onnx")
 
 
