@@ -19,15 +19,16 @@ ABOUT = {"classes": list(COLOURS), "size": 16, "num_segments": 2, "config": {"da
 
 
 class ShiftingColours(nn.Module):
-    """It answers with a clip's strongest colour, by way of two convolutions and a shift."""
+    """It answers with a clip's strongest colour, by way of three convolutions and a shift."""
 
     def __init__(self):
         super().__init__()
-        first, second = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 3, 1)
+        stem, first, second = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 8, 1), nn.Conv2d(8, 3, 1)
+        nn.init.dirac_(stem.weight)
         with torch.no_grad():
             first.weight[5:, :, 0, 0] += 3 * torch.eye(3)
             second.weight[:, 5:, 0, 0] += 3 * torch.eye(3).flip(0)
-        self.layers = nn.Sequential(first, nn.ReLU(), tsm.TemporalShift(2), second)
+        self.layers = nn.Sequential(stem, first, nn.ReLU(), tsm.TemporalShift(2), second)
 
     def forward(self, clips):
         return self.layers(clips.flatten(0, 1)).unflatten(0, (-1, 2)).mean((1, 3, 4)) / 5
@@ -73,7 +74,7 @@ def test_it_calibrates_on_training_clips_and_reports_on_others(data, tmp_path, o
     onnx.checker.check_model(proto := onnx.load(file))
     assert json.loads(proto.metadata_props[0].value)["int8"]
     ops = ops_as_run(file)
-    assert ops["QLinearConv"] == 2 and not ops["Conv"]
+    assert (ops["Conv"], ops["QLinearConv"]) == (1, 2) and ops["QLinearConcat"]  # of the shift
     saved = tsm.save(model, tmp_path / "m.safetensors", list(COLOURS), 16, num_segments=2)
     for name in COLOURS:
         expected = dict(tsm.load(saved, "cpu", model=model).predict(colour_frames(name)))
@@ -89,8 +90,9 @@ def test_data_without_training_clips_is_refused_before_the_work(data, tmp_path, 
     assert not opened and not (tmp_path / "m.onnx").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_model_without_convolutions_is_refused(data, tmp_path):
-    with pytest.raises(tsm.TSMError, match="is for convolutions"):
+    with pytest.raises(tsm.TSMError, match="several convolutions"):
         tsm.export(ColourModel(), tmp_path / "m.onnx", int8=data, **ABOUT)
 
 

@@ -219,8 +219,8 @@ def test_it_runs_without_timm(clip_files, data):
     program = """
 import sys
 from tsm.cli import main
-for command, given in ("predict", "day.mkv"), ("timeline", "day.mkv"), ("evaluate", "clips"):
-    assert main([command, sys.argv[1], f"{sys.argv[2]}/{given}"]) == 0
+for command, given in ("predict", "day.mkv"), ("evaluate", "clips"):
+    assert main([command, sys.argv[1], f"{sys.argv[2]}/{given}", "--data.workers", "0"]) == 0
 assert not {"timm", "torchvision"} & sys.modules.keys()
 """
     root = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from tsm.exporting.trace import quiet
 from tsm.files import scratch_folder
 from tsm.inference.onnx_session import Session
 
-# The second line is what a shift consists of. With it, a ResNet stays in int8 from end to end.
+# The second line is what a shift consists of. With it, a ResNet's blocks never leave int8.
 OPS = [
     *("Conv", "Add", "Relu", "Clip", "MaxPool", "AveragePool"),
     *("Reshape", "Slice", "Split", "Concat"),
@@ -31,8 +31,11 @@ class _Reader(CalibrationDataReader):
 def quantise(model: onnx.ModelProto, clips: Iterable[Tensor]) -> onnx.ModelProto:
     """The range of each tensor is measured on `clips`, each `[T, C, H, W]`."""
     nodes = list(model.graph.node)
-    if not (convolutions := [at for at, node in enumerate(nodes) if node.op_type == "Conv"]):
-        raise TSMError("--int8 is for convolutions, and this model has none; export it without")
+    convolutions = [at for at, node in enumerate(nodes) if node.op_type == "Conv"]
+    if len(convolutions) < 2:
+        raise TSMError("--int8 is for networks of several convolutions; export this one without it")
+    # The first convolution suffers most and gains least. What follows the last takes no time.
+    in_float = nodes[: convolutions[0] + 1] + nodes[convolutions[-1] + 1 :]
     with scratch_folder() as folder, quiet():
         onnx.save(model, source := folder / "float32.onnx")
         quantize_static(
@@ -40,8 +43,7 @@ def quantise(model: onnx.ModelProto, clips: Iterable[Tensor]) -> onnx.ModelProto
             result := folder / "int8.onnx",
             _Reader(_feeds(model, clips)),
             op_types_to_quantize=OPS,
-            # The heads and the classifier take next to no time.
-            nodes_to_exclude=[node.name for node in nodes[convolutions[-1] + 1 :]],
+            nodes_to_exclude=[node.name for node in in_float],
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
             per_channel=True,
