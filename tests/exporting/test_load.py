@@ -215,6 +215,7 @@ def test_an_absent_or_huge_file_is_refused_unread(tmp_path):
         tsm.load(file)
 
 
+@pytest.mark.exhaustive
 def test_it_runs_without_timm(clip_files, data):
     program = """
 import sys

@@ -1,10 +1,10 @@
 """Draws how a clip is cropped, mirrored and coloured. Nothing here touches a pixel."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
-from torch import sym_max, sym_min  # unlike max and min, an export can trace these
+import torch
 
 MAX_STRETCH = 1.1
 MULTI_SCALES = (1, 0.875, 0.75, 0.66)
@@ -13,6 +13,10 @@ PLACES = (
     *((0, 0), (4, 0), (0, 4), (4, 4), (2, 2)),
     *((0, 2), (4, 2), (2, 4), (2, 0), (1, 1), (3, 1), (1, 3), (3, 3)),
 )
+
+# Unlike min and max, these also take the numbers with which an export traces the geometry.
+smaller = cast(Callable[[int, int], int], torch.sym_min)
+larger = cast(Callable[[int, int], int], torch.sym_max)
 
 
 class View(NamedTuple):
@@ -39,16 +43,16 @@ def random_jitter(strength: float, rng: np.random.Generator) -> Jitter:
 
 def centre_view(height: int, width: int, scale: float) -> View:
     """The central square whose side is `scale` times the frame's short side."""
-    side = sym_max(1, round(scale * sym_min(height, width)))
+    side = larger(1, round(scale * smaller(height, width)))
     return View((height - side) // 2, (width - side) // 2, side, side)
 
 
 def region_view(height: int, width: int, region: Sequence[float] | None) -> View:
     """`region` is [left, top, right, bottom] in shares. It keeps at least a pixel."""
     left, top, right, bottom = region or (0, 0, 1, 1)
-    row, column = sym_min(round(top * height), height - 1), sym_min(round(left * width), width - 1)
+    row, column = smaller(round(top * height), height - 1), smaller(round(left * width), width - 1)
     rows, columns = round(bottom * height) - row, round(right * width) - column
-    return View(row, column, sym_max(rows, 1), sym_max(columns, 1))
+    return View(row, column, larger(rows, 1), larger(columns, 1))
 
 
 def fixed_views(height: int, width: int, scale: float, crops: int) -> list[View]:

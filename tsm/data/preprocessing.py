@@ -26,7 +26,7 @@ from tsm.config import (
     require,
     require_within,
 )
-from tsm.data.augmentation import View, centre_view, region_view
+from tsm.data.augmentation import View, centre_view, larger, region_view
 from tsm.data.batch import BatchTransform
 from tsm.errors import TSMError
 
@@ -112,7 +112,7 @@ class Preprocessing:
         if self.fit == "stretch":
             return region
         if self.fit == "pad":
-            side = torch.sym_max(height, width)
+            side = larger(height, width)
             return View(top - (side - height) // 2, left - (side - width) // 2, side, side)
         side = centre_view(height, width, self.crop_scale).height
         return View(top + (height - side) // 2, left + (width - side) // 2, side, side)

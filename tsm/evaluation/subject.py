@@ -49,7 +49,8 @@ DATA_SETTINGS = {"window", "multi_label", "background", "region", "fit", "sampli
 
 @dataclass(frozen=True)
 class Subject:
-    model: nn.Module | Engine
+    model: Any
+    """A module, or the engine of an ONNX file."""
     engine: Engine
     info: ModelInfo
     catalog: Catalog

@@ -38,7 +38,7 @@ class _Nodes:
 
     def shape(self, x: str) -> list[Any]:
         sides = self("Cast", self("Shape", x), to=TensorProto.DOUBLE)
-        return [_Number(self, self("Gather", sides, np.int64([axis]))) for axis in range(4)]
+        return [_Number(self, self("Gather", sides, np.array([axis]))) for axis in range(4)]
 
     def _constant(self, value: Any) -> str:
         return self("Constant", value=numpy_helper.from_array(np.asarray(value)))
@@ -84,10 +84,10 @@ def with_preprocessing(traced: onnx.ModelProto, steps: Preprocessing) -> onnx.Mo
     first, add, size = graph.input[0], _Nodes(), steps.size
     clip = [steps.num_segments] * (len(first.type.tensor_type.shape.dim) - 4)
     frame = add("Shape", PIXELS, start=-3)
-    add("Reshape", PIXELS, add("Concat", np.int64([-1]), frame, axis=0), output=FRAMES)
+    add("Reshape", PIXELS, add("Concat", np.array([-1]), frame, axis=0), output=FRAMES)
     add("Identity", _shrunk(add, _seen(add, FRAMES, steps), steps), output=VIEWS)
     add("Identity", _normalised(add, VIEWS, steps), output=NORMALISED)
-    add("Reshape", NORMALISED, np.int64([-1, *clip, 3, size, size]), output=first.name)
+    add("Reshape", NORMALISED, np.array([-1, *clip, 3, size, size]), output=first.name)
 
     nodes = [*add.added, *graph.node]
     graph.ClearField("node")
@@ -112,7 +112,7 @@ def _seen(add: _Nodes, frames: str, steps: Preprocessing) -> str:
     box = region_view(sides[0], sides[1], steps.region) if steps.fit == "pad" else seen
     bottom, right = box.top + box.height, box.left + box.width
     corners = add.integers(box.top, box.left), add.integers(bottom, right)
-    frames = add("Slice", frames, *corners, np.int64([1, 2]))
+    frames = add("Slice", frames, *corners, np.array([1, 2]))
     if steps.fit != "pad":
         return frames
     before = box.top - seen.top, box.left - seen.left
@@ -143,5 +143,5 @@ def _normalised(add: _Nodes, views: str, steps: Preprocessing) -> str:
 
 def _resize(add: _Nodes, x: str, shape: str, antialias: bool) -> str:
     """torch's filter gives no weight to what lies past an edge, where ONNX's repeats the edge."""
-    filtering = {"antialias": 1, "exclude_outside": 1} if antialias else {}
+    filtering: dict[str, Any] = {"antialias": 1, "exclude_outside": 1} if antialias else {}
     return add("Resize", x, "", "", shape, mode="linear", **filtering)

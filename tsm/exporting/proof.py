@@ -35,7 +35,8 @@ def prove(path: Path, content: bytes, engine: Engine, info: ModelInfo) -> float:
     if not file.form.takes_pixels:
         return difference
 
-    whole, own, differences = Session(content), described.preprocessing, []
+    whole, own = Session(content), described.preprocessing
+    differences: list[Tensor] = []
     for frames in _made_up_clips(steps.num_segments, steps.size):
         ours, theirs = (
             run_on_video(frames, replace(each, sampling="uniform"), lambda x: x, engine.device)
@@ -79,8 +80,8 @@ def _stream_differences(
 ) -> Iterator[Tensor]:
     numbers = [str(number) for number in range(len(info.classes))]  # names may repeat
     stream = Stream(engine, replace(info, classes=numbers), top_k=len(numbers))
-    _, *memory = whole.inputs.values()
-    memory = [torch.zeros(1, *shape) for shape in memory]
+    _, *shapes = whole.inputs.values()
+    memory = [torch.zeros(1, *shape) for shape in shapes]
     for frame in frames:
         probabilities, *memory = whole(frame[None], *memory)
         expected = dict(stream.push(frame))

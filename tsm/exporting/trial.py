@@ -56,8 +56,9 @@ class Trial:
 
     def __init__(self, model: Model, data: File, config: Config) -> None:
         def subject(split: str) -> Subject:
-            place = model, data, config, CPU, "fp32", split
-            return open_subject(*place, skip_unreadable=True, or_unsplit=True)
+            return open_subject(
+                model, data, config, CPU, "fp32", split, skip_unreadable=True, or_unsplit=True
+            )
 
         self._training = self._scored = subject("train")
         splits = self._training.catalog.labelled_splits()
