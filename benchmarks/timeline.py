@@ -59,6 +59,7 @@ def accuracy(model: str, clips: list[Path], joined: Path, edges: np.ndarray) -> 
     answers = {
         frame.time: stream.push(frame.pixels)[0][0]
         for frame in read_source(str(joined), Pace(stream.interval).admits)
+        if frame.pixels is not None
     }
 
     def streamed(times: np.ndarray) -> list[str]:

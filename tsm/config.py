@@ -497,13 +497,20 @@ def read_recipe(source: str | PathLike[str]) -> dict[str, Any]:
     if file is None:
         known = ", ".join(recipes()) or "none: tsm was installed from a checkout without symlinks"
         raise ArgumentError(f"{source} is neither a file nor a built-in recipe ({known})")
+    recipe = read_yaml(file, str(source))
+    if not isinstance(recipe, dict):
+        raise ArgumentError(f"{source} must hold settings as YAML, such as 'train: {{epochs: 10}}'")
+    return recipe
+
+
+def read_yaml(file: Traversable, source: str) -> Any:
     try:
         with file.open("rb") as stream:
             text = stream.read(MAX_RECIPE_BYTES + 1)
         if len(text) > MAX_RECIPE_BYTES:
-            raise ValueError(f"a recipe has at most {MAX_RECIPE_BYTES} bytes")
+            raise ValueError(f"it may have at most {MAX_RECIPE_BYTES} bytes")
         check_nesting(text, "it")
-        recipe = yaml.load(text, _UniqueKeyLoader)
+        return yaml.load(text, _UniqueKeyLoader)
     except yaml.YAMLError as error:
         reason = str(error).replace('"<byte string>", ', "")
         hint = "\nIt has no-break spaces; type plain ones." if "\xa0".encode() in text else ""
@@ -511,9 +518,6 @@ def read_recipe(source: str | PathLike[str]) -> dict[str, Any]:
     # PyYAML lets the errors of a tag's conversion through, as in `!!bool maybe`.
     except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
         raise ArgumentError(f"cannot read {source}: {error}") from None
-    if not isinstance(recipe, dict):
-        raise ArgumentError(f"{source} must hold settings as YAML, such as 'train: {{epochs: 10}}'")
-    return recipe
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -525,6 +529,8 @@ class _UniqueKeyLoader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
             seen.add(str(key.value))
+            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
+                key.tag = self.DEFAULT_SCALAR_TAG  # a key is a name, even `no` or `01`
         return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> str:

@@ -100,8 +100,8 @@ def _free_port(kind=socket.SOCK_STREAM, width=1):
 class RTSPServer:
     """mediamtx with RTSP alone. Anyone may publish, and reading takes the password."""
 
-    def __init__(self, folder, transports, certificate=None):
-        self.port, self.secure_port = _free_port(), _free_port()
+    def __init__(self, folder, transports, certificate=None, port=None):
+        self.port, self.secure_port = port or _free_port(), _free_port()
         rtp, srtp = (_free_port(socket.SOCK_DGRAM, 2) for _ in range(2))
         ports = {"rtsp": self.port, "rtsps": self.secure_port}
         ports |= {"rtp": rtp, "rtcp": rtp + 1, "srtp": srtp, "srtcp": srtp + 1}

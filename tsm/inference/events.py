@@ -75,7 +75,10 @@ class Detector:
         return cls(events, exclusive).at(threshold) if threshold else cls(events, exclusive)
 
     def at(self, threshold: float) -> "Detector":
-        return Detector({n: rule.at(threshold) for n, rule in self.rules.items()}, self._exclusive)
+        return self.with_rules({n: rule.at(threshold) for n, rule in self.rules.items()})
+
+    def with_rules(self, rules: dict[int, Rule]) -> "Detector":
+        return Detector(self.rules | rules, self._exclusive)
 
     def push(self, start: float, end: float, probabilities: np.ndarray) -> list[Change]:
         """Slots come in order. NaN, where a recording is damaged, is below every threshold."""

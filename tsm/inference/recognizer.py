@@ -1,11 +1,11 @@
 """A trained model together with its class names and preprocessing."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ from tsm.inference.windows import Windows
 from tsm.models.network import TSM
 from tsm.onnx_extra import is_onnx, require_packages
 from tsm.progress import ProgressBar, say
+
+if TYPE_CHECKING:
+    from tsm.inference.watch.watch import Watch
 
 ASSUMED_CLIP_SECONDS = 3.0
 
@@ -115,6 +118,39 @@ class Recognizer:
         self._steps.require_rgb()
         self._seconds()
         return Stream(self._engine(), self._info(), top_k, threshold, smoothing)
+
+    def watch(
+        self,
+        sources: File | int | Iterable[File | int] = (),
+        *,
+        cameras: File | Mapping[str, Any] | None = None,
+        webhook: str | None = None,
+        clips: File | None = None,
+        clips_gb: float = 10.0,
+        pre_roll: float = 5.0,
+        threshold: float = 0.0,
+        ca_file: File | None = None,
+        insecure: bool = False,
+    ) -> "Watch":
+        """Starts to watch files, cameras and URLs. Iterate for their events, and then close it.
+
+        Args:
+            cameras: A YAML file of named cameras, or its content.
+            webhook: A URL to which each line is posted.
+            clips: A folder for each event's video, from `pre_roll` seconds before it. The oldest
+                make way once they take `clips_gb` gigabytes.
+            threshold: Above 0, events start here, and not at the model's own thresholds.
+        """
+        from tsm.inference.watch.cameras import read_cameras  # PyAV is slow to import
+        from tsm.inference.watch.watch import Watch
+
+        check_threshold(threshold)
+        self._steps.require_rgb()
+        self._seconds()
+        info = self._info()
+        found, named_webhook = read_cameras(sources, cameras, info, threshold, ca_file, insecure)
+        webhook = named_webhook if webhook is None else webhook
+        return Watch(self._engine(), info, found, webhook, clips, clips_gb, pre_roll)
 
     def scores(self, video: File) -> tuple[np.ndarray, np.ndarray]:
         """Times [N] in seconds along a video file, and the probabilities [N, classes] at each.

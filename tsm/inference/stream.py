@@ -10,9 +10,11 @@ from torch import Tensor
 
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.config import require
+from tsm.errors import masked
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.feed import Feed
 from tsm.inference.ranking import Ranking, check_threshold, check_top_k, ranking
+from tsm.progress import say
 from tsm.video.in_memory import check_pixels, on_host
 from tsm.video.pace import Pace
 
@@ -83,8 +85,15 @@ class Stream:
         frames = read_source(
             str(source), Pace(self.interval).admits, ca_file=ca_file, insecure=insecure
         )
-        for taken, frame in enumerate(frames):
-            yield frame.time, frame.number - taken, self.push(frame.pixels)
+        taken, was_whole = 0, True
+        for number, time, pixels in frames:
+            if pixels is not None:
+                yield time, number - taken, self.push(pixels)
+                taken += 1
+            elif was_whole:
+                say(f"{masked(str(source))}: passing over damage at {time:.1f} s.")
+                self.reset()
+            was_whole = pixels is not None
 
     def reset(self) -> None:
         """Forgets every frame so far, as after a cut."""
@@ -96,5 +105,9 @@ class Stream:
         """The probabilities after a model's input `[1, C, H, W]`."""
         length = self._info.preprocessing.num_segments
         logits, self._memory = self._engine.step(frame, self._memory, length)
-        self._history.append(check_finite(logits[0].cpu()))
+        return self._smoothed(check_finite(logits[0].cpu()))
+
+    def _smoothed(self, logits: Tensor) -> Tensor:
+        """The probabilities once a step's logits, on the host, have joined the latest."""
+        self._history.append(logits)
         return self._info.task.probabilities(torch.stack([*self._history]).mean(0))

@@ -50,26 +50,46 @@ def camera_of(source: str) -> dict[str, Any] | None:
     return None
 
 
-def connect(source: str, ca_file: str | PathLike[str] | None, insecure: bool) -> InputContainer:
-    if not (scheme := scheme_of(source)):
-        return _open(**camera_of(source) or {})
-    if not _is_available(scheme):
+def is_remote(source: str) -> bool:
+    """Whether it is a URL or a camera, and no file."""
+    return bool(scheme_of(source) or camera_of(source)) and not Path(source).is_file()
+
+
+def check_url(source: str, ca_file: str | PathLike[str] | None) -> None:
+    """Finds the mistakes that no further attempt would cure."""
+    if (scheme := scheme_of(source)) and not _is_available(scheme):
         schemes = ", ".join(filter(_is_available, SCHEMES))
         raise VideoError(f"{source}: with this build of PyAV, a URL must start with {schemes}")
-    url, trust = scheme + source[len(scheme) :], _trust(ca_file, insecure)
+    if ca_file:
+        _trust(ca_file, False)
+
+
+def connect(
+    source: str, ca_file: str | PathLike[str] | None, insecure: bool, is_guarded: bool = False
+) -> InputContainer:
+    """With `is_guarded`, the caller notices by itself when no packet comes."""
+    if not (scheme := scheme_of(source)):
+        return _open(**camera_of(source) or {})
+    check_url(source, ca_file)
+    url = scheme + source[len(scheme) :]
     options = {"protocol_whitelist": _PROTOCOLS, "tls_verify": "0" if insecure else "1"}
     system = ssl.get_default_verify_paths().cafile or _DEBIAN_CERTIFICATES
-    if Path(ca_file := ca_file or system).is_file():
-        options["ca_file"] = str(ca_file)
+    if Path(ca_file or system).is_file():
+        options["ca_file"] = str(ca_file or system)
+    opened = partial(_open, url)
+    if is_guarded and scheme.startswith("rtsp"):
+        # PyAV's time-out takes the interpreter's lock at each read of the socket, many a frame.
+        options["timeout"] = str(round(TIMEOUT_SECONDS * 1e6))
+        opened = partial(opened, timeout=(TIMEOUT_SECONDS, None))
     try:
         if scheme.startswith("http") and ".m3u" in url.lower():
-            return _open_playlist(url, options, trust)
+            return _open_playlist(url, options, _trust(ca_file, insecure))
         if scheme == "rtsp":
             # TCP passes a firewall and loses nothing. FFmpeg's own retreat from a silent UDP is
             # slow, and servers such as mediamtx refuse it.
             with suppress(av.InvalidDataError):  # some cameras answer with UDP all the same
-                return _open(url, container_options=options | {"rtsp_flags": "prefer_tcp"})
-        return _open(url, container_options=options)
+                return opened(container_options=options | {"rtsp_flags": "prefer_tcp"})
+        return opened(container_options=options)
     except av.FFmpegError as error:
         if error.errno != errno.EIO or not scheme.endswith("s") or insecure:
             raise
@@ -80,7 +100,7 @@ def connect(source: str, ca_file: str | PathLike[str] | None, insecure: bool) ->
 
 
 def _open(file: str, **arguments: Any) -> InputContainer:
-    return av.open(file, "r", timeout=TIMEOUT_SECONDS, **ANY_METADATA, **arguments)
+    return av.open(file, "r", **{"timeout": TIMEOUT_SECONDS} | ANY_METADATA | arguments)
 
 
 def _is_available(scheme: str) -> bool:

@@ -6,19 +6,27 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
 
 from tsm.errors import VideoError, masked
-from tsm.video.connection import TIMEOUT_SECONDS, Interrupted, camera_of, connect, scheme_of
+from tsm.video.connection import (
+    TIMEOUT_SECONDS,
+    Interrupted,
+    camera_of,
+    connect,
+    is_remote,
+    scheme_of,
+)
+from tsm.video.intake import Intake
 from tsm.video.readers import open_video
 from tsm.video.rgb import crop_exactly, to_rgb
 from tsm.video.video import MAX_PIXELS
@@ -40,7 +48,8 @@ class Frame(NamedTuple):
     number: int
     """Among those that the pace admits, so a jump tells of dropped frames."""
     time: float
-    pixels: np.ndarray
+    pixels: np.ndarray | None
+    """None if it is lost to damage."""
 
 
 def read_source(
@@ -49,22 +58,27 @@ def read_source(
     *,
     ca_file: str | PathLike[str] | None = None,
     insecure: bool = False,
-) -> Iterator[Frame]:
+    intake: Intake | None = None,
+) -> Generator[Frame, None, None]:
     """The frames whose times are admitted. A live source drops those that are not taken in time.
 
     A server's certificate is checked against `ca_file`, or else the system's, unless `insecure`.
+    A caller with an `intake` reads in a thread of its own, and sees to late frames itself.
     """
-    if not (scheme_of(source) or camera_of(source)) or Path(source).is_file():
-        yield from _read_file(source, admits)
+    if not is_remote(source):
+        yield from _read_file(source, admits, intake)
         return
     container = None
     try:
         with av.logging.Capture():  # FFmpeg's messages quote the URL, with its password
-            container = connect(source, ca_file, insecure)
+            container = connect(source, ca_file, insecure, bool(intake and intake.is_guarded))
         is_recording, formats = _is_recording(container), container.format.name.split(",")
         has_length = (container.size or 0) > 0
-        frames = _decode(source, container, admits)
-        yield from frames if is_recording else freshest(frames)
+        frames = _decode(source, container, admits, intake)
+        is_byte_stream = scheme_of(source) in BYTE_STREAMS and "hls" not in formats
+        if intake:  # a live MP4 declares the duration of its first fragments
+            intake.is_live = not (has_length if is_byte_stream else is_recording)
+        yield from frames if is_recording or intake else freshest(frames)
     except Interrupted as carrier:
         raise carrier.__cause__ or carrier from None
     except (av.ExitError, TimeoutError):
@@ -76,7 +90,7 @@ def read_source(
         elif container and error.errno in (errno.EIO, errno.ECONNRESET, errno.EPIPE):
             cause = ENDED
     else:
-        if not is_recording and ("hls" in formats or scheme_of(source) not in BYTE_STREAMS):
+        if intake.is_live if intake else not (is_recording or is_byte_stream):
             raise VideoError(f"{source}: {ENDED}")
         if not (is_recording or has_length):
             log.warning("%s: the sender closed the stream.", masked(source))
@@ -85,11 +99,14 @@ def read_source(
     raise VideoError(f"{(camera_of(source) or {}).get('file', source)}: {cause}")
 
 
-def _read_file(path: str, admits: Callable[[float], bool]) -> Iterator[Frame]:
+def _read_file(
+    path: str, admits: Callable[[float], bool], intake: Intake | None
+) -> Iterator[Frame]:
     if (video := open_video(path)).times is None:
         raise VideoError(f"{path}: a folder of frames has no times; make a video file of it")
     indices = [index for index, time in enumerate(video.times) if admits(time)]
-    for number, (index, pixels) in enumerate(video.pictures(indices, MAX_PIXELS)):
+    pictures = video.pictures(indices, MAX_PIXELS, skip_damage=True)
+    for number, (index, pixels) in enumerate(intake.along(video, pictures) if intake else pictures):
         yield Frame(number, float(video.times[index]), pixels)
 
 
@@ -98,23 +115,26 @@ def _is_recording(container: InputContainer) -> bool:
 
 
 def _decode(
-    source: str, container: InputContainer, admits: Callable[[float], bool]
+    source: str, container: InputContainer, admits: Callable[[float], bool], intake: Intake | None
 ) -> Iterator[Frame]:
     number = 0
-    with container:
+    with intake.holding(container) if intake else container:
         if not container.streams.video:
             raise VideoError(f"{source}: the stream holds no picture")
         crop_exactly(container.streams.video[0])
         reformatter = VideoReformatter()
-        for seconds, frame in _timed(container):
+        for seconds, frame in _timed(container, intake):
+            is_whole = intake.is_whole(frame, seconds) if intake else True
             if admits(seconds):
-                yield Frame(number, seconds, to_rgb(frame, reformatter))
+                yield Frame(number, seconds, to_rgb(frame, reformatter) if is_whole else None)
                 number += 1
     if not number:
         raise VideoError(f"{source}: the stream ended before its first picture")
 
 
-def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
+def _timed(
+    container: InputContainer, intake: Intake | None = None
+) -> Iterator[tuple[float, av.VideoFrame]]:
     """Seconds from the first frame, which keep rising when a sender's clock starts again."""
     stream = container.streams.video[0]
     period = float(1 / (stream.guessed_rate or 25))
@@ -122,27 +142,34 @@ def _timed(container: InputContainer) -> Iterator[tuple[float, av.VideoFrame]]:
     has_no_clock = av.format.Flags.no_timestamps in av.format.Flags(container.format.flags)
     max_gap = math.inf if _is_recording(container) else MAX_GAP_SECONDS
     seconds, last = -period, math.nan
-    for packet in _video_packets(container):
+    for frame in (intake.pictures if intake else _pictures)(stream, _video_packets(container)):
+        sent = math.nan if frame.time is None else frame.time
+        stamp = time.perf_counter() if has_no_clock else sent
+        if not -MAX_JITTER_SECONDS < (step := stamp - last) < 0:
+            seconds += step if 0 < step < max_gap else period
+            last = stamp
+        yield seconds, frame
+
+
+def _pictures(stream: VideoStream, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+    for packet in packets:
         with suppress(av.InvalidDataError):  # a network loses packets
-            for frame in stream.decode(packet):
-                sent = math.nan if frame.time is None else frame.time
-                stamp = time.perf_counter() if has_no_clock else sent
-                if not -MAX_JITTER_SECONDS < (step := stamp - last) < 0:
-                    seconds += step if 0 < step < max_gap else period
-                    last = stamp
-                yield seconds, frame
+            yield from stream.decode(packet)
 
 
 def _video_packets(container: InputContainer) -> Iterator[av.Packet]:
     """Ends in an error if a recording is cut short, which FFmpeg takes for a normal end."""
-    stream, reached = container.streams.video[0], 0.0
+    stream, reached, asked = container.streams.video[0], 0.0, time.monotonic()
+    is_exact = {"mp4", "matroska"} & {*container.format.name.split(",")}  # others are estimates
     for packet in _packets(container):  # the declared length may be the sound's
-        if packet.pts is not None and packet.time_base:
+        if is_exact and packet.pts is not None and packet.time_base:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is stream:
             yield packet
+            asked = time.monotonic()
+        elif time.monotonic() > asked + TIMEOUT_SECONDS and not _is_recording(container):
+            raise TimeoutError  # only the sound goes on
     declared = (container.duration or 0) / av.time_base
-    is_exact = {"mp4", "matroska"} & {*container.format.name.split(",")}  # others are estimates
     if is_exact and reached < declared - MAX_MISSING_SECONDS:
         cause = f"the recording is cut short, at {reached:.1f} s of {declared:.1f}"
         raise VideoError(f"{container.name}: {cause}")

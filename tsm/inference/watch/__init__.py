@@ -1,0 +1,1 @@
+"""Watches many sources at once for events, and tells of them."""
