@@ -100,7 +100,8 @@ def connect(
 
 
 def _open(file: str, **arguments: Any) -> InputContainer:
-    return av.open(file, "r", **{"timeout": TIMEOUT_SECONDS} | ANY_METADATA | arguments)
+    arguments.setdefault("timeout", TIMEOUT_SECONDS)
+    return av.open(file, "r", **ANY_METADATA, **arguments)
 
 
 def _is_available(scheme: str) -> bool:

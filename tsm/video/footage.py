@@ -4,6 +4,7 @@ import heapq
 import io
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from fractions import Fraction
@@ -39,6 +40,7 @@ class Ring:
         self.size, self.reordering = (codec.width, codec.height), codec.reorder_depth
         # A copy, since a clip may be written after its connection has closed.
         holder = av.open(io.BytesIO(), "w", "null")
+        weakref.finalize(self, holder.close).atexit = False  # the collector is slow to free it
         self.template = holder.add_stream_from_template(stream, opaque=True)
         self._tick = 0 if av.format.Flags.no_timestamps in flags else float(stream.time_base or 0)
         self._groups: deque[list[Coded]] = deque()

@@ -102,7 +102,7 @@ def _read(file: Path) -> Any:
         raise ArgumentError(re.sub(r":\n    .*\n +\^", "", str(error))) from None
 
 
-def _described(camera: Camera, entry: object, folder: Path, classes: list[str]) -> Camera:
+def _described(camera: Camera, entry: Any, folder: Path, classes: list[str]) -> Camera:
     settings = entry if isinstance(entry, Mapping) else {"source": entry}
     _check_keys(settings, SETTINGS, "there is no setting")
     for name in SETTINGS:
