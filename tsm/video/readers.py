@@ -31,7 +31,9 @@ def open_timed(
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in str(path) and not os.path.lexists(path):
-        raise VideoError(f"{path}: only `tsm stream` reads a URL; download or record the video")
+        raise VideoError(
+            f"{path}: only `tsm stream` and `tsm watch` read a URL; download or record the video"
+        )
     return Path(path)
 
 
