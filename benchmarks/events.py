@@ -77,7 +77,9 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="A new folder for the runs.")
     parser.add_argument("--recordings", type=Path, help="Where they are kept; by default in OUT.")
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--config", default="utd_mhad_events", help="'' for the default recipe.")
     args, flags = parser.parse_known_args()
+    flags += ["--config", args.config] if args.config else []
     if not (folder := args.recordings or args.out / "recordings").exists():
         write_recordings(args.data, folder)
     labels = folder / ("tune.csv" if args.tune else "events.csv")

@@ -1,10 +1,12 @@
 """Worker processes, and the CPUs and the shared memory that they have."""
 
+import ctypes
 import gc
 import logging
 import math
 import multiprocessing
 import os
+import platform
 import shutil
 import signal
 import sys
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_WORKERS = 16
 # Two are queued for each; the third stands for those in use and for larger frames.
 BATCHES_A_WORKER = 3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 SHARED_MEMORY = Path("/dev/shm")
 ENLARGE = "enlarge it, in Docker with --shm-size 8g"
 MORE_ROOM = f"{ENLARGE}, or lower --data.workers (0 needs none)"
@@ -81,6 +84,10 @@ def _free_shared_bytes() -> float:
 def start_worker(_: int) -> None:
     # A collection writes to every object, which would copy the parent's memory into each worker.
     gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        # It would give each batch's memory back, and spend a sixth of the next on page faults.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
 
 
 def start_steadfast(loader: DataLoader[Any]) -> Iterator[Any]:
