@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -145,3 +147,14 @@ def test_the_scripts_are_the_commands(folder, monkeypatch, capsys, script, argum
         runpy.run_path(str(SCRIPTS / script), run_name="__main__")
     assert stop.value.code == 0
     assert capsys.readouterr().out.endswith(output)
+
+
+def test_the_program_ends_with_its_status_its_output_and_nothing_left(folder, tmp_path):
+    command = [sys.executable, "-m", "tsm", "predict", "run", "data/blue/s0.mp4", "gone.mp4"]
+    env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONUNBUFFERED": ""}
+    result = subprocess.run(
+        [*command, "gone.mp4"], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert result.returncode == 1 and result.stdout.startswith("data/blue/s0.mp4: ")
+    assert [line[:6] for line in result.stderr.splitlines()] == ["error:"] * 2
+    assert not list(tmp_path.glob("*tsm*"))

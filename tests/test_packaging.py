@@ -60,16 +60,17 @@ def test_the_extras_bring_cupy_and_on_windows_its_headers(installed, monkeypatch
 def test_the_wheel_works_outside_the_checkout(installed, tmp_path):
     write_colours(tmp_path / "data", per_class=2)
     session = """
+import sys
 from importlib.metadata import distribution
-import tsm
+import tsm.cli
 
-(command,) = distribution("tsm-cupy").entry_points
-main = command.load()
-assert main("train data --config demo --train.epochs 1 --out run".split()) == 0
-assert main("predict run data/red/s0.mp4".split()) == 0
 print(tsm.__file__)
+assert tsm.cli.main("train data --config demo --train.epochs 1 --out run".split()) == 0
+(command,) = distribution("tsm-cupy").entry_points
+sys.argv = "tsm predict run data/red/s0.mp4".split()
+command.load()()
 """
     out = python("-c", session, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(installed)})
-    run, prediction, package = out.splitlines()
+    package, run, prediction = out.splitlines()
     assert run == "run" and prediction.startswith("data/red/s0.mp4: ")
     assert Path(package).is_relative_to(installed)

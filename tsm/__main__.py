@@ -1,6 +1,4 @@
-import sys
-
-from tsm.cli import main
+from tsm.cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch()

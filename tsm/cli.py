@@ -1,5 +1,6 @@
 """The command line: parses, runs one of `tsm.commands`, and turns a mistake into a message."""
 
+import atexit
 import io
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 import threading
 from argparse import Action
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
@@ -41,6 +42,16 @@ class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage, which would bury the message under every setting."""
         self.exit(2, f"error: {masked(message)}\nRun `{self.prog} --help` for the options.\n")
+
+
+def launch() -> NoReturn:
+    """The program. It skips taking the interpreter apart, which with torch lasts over a second."""
+    status = main()
+    atexit._run_exitfuncs()
+    for stream in sys.stdout, sys.stderr:
+        with suppress(BrokenPipeError):
+            stream.flush()
+    os._exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

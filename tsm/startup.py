@@ -1,5 +1,6 @@
 """Shortens the seconds before a command can begin, most of which go into imports."""
 
+import atexit
 import gc
 import os
 import sys
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 def starting(device: str | None, is_onnx: bool = False) -> Iterator[None]:
     """For importing in. Meanwhile a thread starts CUDA, which hardly needs the interpreter.
 
-    Imports make a million objects and no garbage, so the collector need not look, now or at exit.
+    Imports make a million objects and no garbage, so the collector need not look at them.
     """
     if "torch" in sys.modules:  # in somebody's program, whose collector is not ours to change
         yield
@@ -31,6 +32,7 @@ def starting(device: str | None, is_onnx: bool = False) -> Iterator[None]:
             thread.join()  # before any worker is forked
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton would report its objects as leaks
         gc.enable()
 
 

@@ -80,9 +80,13 @@ def open_subject(
     skip_unreadable: bool = False,
     events: bool = False,
     or_unseen: bool = False,
+    or_unsplit: bool = False,
     description: dict[str, Any] | None = None,
 ) -> Subject:
-    """With `or_unseen`, any videos without a split that the model has not learnt from count too."""
+    """With `or_unseen`, any videos without a split that the model has not learnt from count too.
+
+    With `or_unsplit`, data that has no splits stands in for `split`.
+    """
     file = Path(model) if isinstance(model, str | PathLike) else None
     description = dict(description or {})
     if isinstance(model, nn.Module):  # what is said of it also says how the data is to be read
@@ -99,7 +103,9 @@ def open_subject(
         catalog, settings = _with_known_background(catalog, settings, model)
     if not (events or config.data.window or has_times(catalog)):
         settings = replace(settings, window=None)
-    split, catalog = _choose_split(catalog, file, settings, split, skip_unreadable, or_unseen)
+    split, catalog = _choose_split(
+        catalog, file, settings, split, skip_unreadable, or_unseen, or_unsplit
+    )
     is_labelled = split in catalog.labelled_splits()
     if events and not is_labelled:
         raise TSMError(f"the {split} split has no labels; `tsm timeline` finds its events")
@@ -159,6 +165,7 @@ def _choose_split(
     split: str | None,
     skip_missing: bool,
     or_unseen: bool,
+    or_unsplit: bool,
 ) -> tuple[str, Catalog]:
     run = model and (model if model.is_dir() else model.parent)
     if run and not catalog.prepared:
@@ -171,6 +178,7 @@ def _choose_split(
     splits = catalog.labelled_splits() or catalog.splits
     if or_unseen and UNSPLIT in splits:
         say(f"All the recordings are used, so the model must have been trained on none; {BY_RUN}.")
+    if (or_unseen or or_unsplit) and UNSPLIT in splits:
         return UNSPLIT, catalog
     if or_unseen and split not in splits:
         raise TSMError(

@@ -107,7 +107,7 @@ def _run(
         with ProgressBar(title, len(plans)) as bar:
             for row, output in zip(chosen, outputs, strict=True):
                 if isinstance(output, Failure):
-                    subject.skipped.add(output, bool(catalog.extents))
+                    subject.skipped.add(output)
                 else:
                     read += 1
                     yield output[0], torch.tensor(labels[row])

@@ -127,7 +127,7 @@ class Loop:
         can_tell = present > 1 or record.info.multi_label
         # Where thresholds come later, what counts is how well each class is ranked.
         scores = val if val and can_tell else {}
-        merit = scores.get("mean_average_precision", scores.get("mean_class_accuracy", 0.0))
+        merit = scores.get("mean_average_precision", scores.get("mean_class_accuracy")) or 0.0
         record.end_epoch(self._step, {**results, "data_wait": waiting, "val": val}, merit, is_due)
         line = f"{title}: loss {loss:.3f}, {speed:.1f} clips/s, {waiting:.0%} waiting for data"
         say(line if val is None else f"{line}; val {describe_scores(val, self._absent_classes)}")
