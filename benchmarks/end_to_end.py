@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle, islice, repeat
@@ -20,6 +20,7 @@ from statistics import median
 import av
 import numpy as np
 
+from benchmarks.findings import Findings, report
 from benchmarks.timeline import loop
 from tsm.csv_text import as_csv
 from tsm.data.workers import allowed_cpus
@@ -30,8 +31,6 @@ ONE_CONVOLUTION = (
     "import torch; d = 'cuda' if torch.cuda.is_available() else 'cpu';"
     "x = torch.ones(8, 8, 8, 8, device=d); torch.conv2d(x, x).sum().item()"
 )
-
-Findings = Iterator[tuple[str, bool | None]]
 
 
 def encode(clip: Path, path: Path, seconds: int) -> None:
@@ -199,10 +198,7 @@ def main() -> None:
         bench = Bench(Path(scratch), args.baseline, args.scale, flags)
         print(f"{allowed_cpus()} CPUs, PyAV {av.__version__}", flush=True)
         for part in args.parts or PARTS:
-            for line, met in PARTS[part](bench):
-                verdict = {None: "", True: " [target met]", False: " [TARGET MISSED]"}[met]
-                print(f"{part}: {line}{verdict}", flush=True)
-                missed |= met is False
+            missed |= report(part, PARTS[part](bench))
     sys.exit(missed)
 
 

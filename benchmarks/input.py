@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import input_feed, input_scale
+from benchmarks.findings import report
 from benchmarks.input_feed import Setup
 from benchmarks.timing import environment
 from tsm.data.workers import allowed_cpus
@@ -49,10 +50,8 @@ def main() -> None:
     missed = False
     for part in args.parts or DEFAULT_PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            for line, met in PARTS[part](Setup(clips, Path(scratch), device, args.workers)):
-                verdict = {None: "", True: " [target met]", False: " [TARGET MISSED]"}[met]
-                print(f"{part}: {line}{verdict}", flush=True)
-                missed |= met is False
+            setup = Setup(clips, Path(scratch), device, args.workers)
+            missed |= report(part, PARTS[part](setup))
     sys.exit(missed)
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as transforms
 
 import tsm
+from benchmarks.findings import Findings
 from benchmarks.timing import gpu_microseconds
 from tsm.cli import main as run_command
 from tsm.config import ConfigSource, DataConfig, TrainConfig, load_config
@@ -42,8 +43,6 @@ FRAMES, SIZE, BATCH, JITTER = 8, 224, 32, 0.3
 # Small batches let a loader that is bound by decoding reach its pace within seconds.
 PIECE = 2
 
-Findings = Iterator[tuple[str, bool | None]]
-"""Lines to print, each with whether it meets its target, if it has one."""
 Batches = Iterator[tuple[Tensor, Tensor]]
 
 

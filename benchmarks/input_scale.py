@@ -11,7 +11,8 @@ from pathlib import Path
 import av
 import torch
 
-from benchmarks.input_feed import Findings, Setup, augmented
+from benchmarks.findings import Findings
+from benchmarks.input_feed import Setup, augmented
 from tsm.config import Config, TrainConfig
 from tsm.data import VideoDataset, open_video
 from tsm.data.catalog.listing import Catalog, Example
