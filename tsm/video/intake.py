@@ -78,8 +78,9 @@ class Intake:
         reader = threading.Thread(
             target=self._read, args=(stream.container, packets), name="tsm-read", daemon=True
         )
+        self._last_whole = monotonic()  # before any packet can arrive
         reader.start()
-        self._reader, self._last_whole = reader, monotonic()
+        self._reader = reader
         while (packet := self._next()) is not None:
             if ring:
                 self._unseen += 1
