@@ -127,6 +127,7 @@ def test_every_number_has_a_limit(section):
         ("model.fused", "false", "True or False"),
         ("data.decoder", "typo", "one of pyav, decord"),
         ("data.size", "224", "a number"),
+        *(("data.cache", word, "auto, true, false") for word in ("none", "None", "0", "Auto", "")),
         ("train.precision", "half", "one of auto"),
         ("eval.crops", 2, "one of 1, 3, 10"),
         ("eval.average", "mean", "one of logits"),

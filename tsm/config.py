@@ -35,6 +35,8 @@ MAX_WORKERS = 256
 MAX_NUMBER = 1_000_000  # of a setting that has no limit of its own
 MAX_RECIPE_BYTES = 100_000
 MAX_NESTING = MAX_ALIASES = 10
+# Typed for `data.cache`, these are meant as a switch, and must not fill a folder of that name.
+NOT_FOLDERS = "", "0", "1", "auto", "always", "never", "none", "null"
 
 SHORT_SIDE, QUALITY = 256, 90  # of prepared frames
 
@@ -224,7 +226,8 @@ class DataConfig:
         require(0 <= unreadable <= 1, "data.max_unreadable", unreadable, "in [0, 1]")
         require(0 <= self.val_fraction < 1, "data.val_fraction", self.val_fraction, "in [0, 1)")
         require_within("data.workers", self.workers, 0, MAX_WORKERS)
-        require(self.cache != "", "data.cache", "", "auto, true, false or a folder")
+        is_clear = self.cache == "auto" or str(self.cache).strip().lower() not in NOT_FOLDERS
+        require(is_clear, "data.cache", self.cache, "auto, true, false or a path such as ./frames")
         require_within("data.cache_gb", self.cache_gb, 0)
         if self.window != "auto":
             require_within("data.window", self.window, 0.01, 3600)
