@@ -33,6 +33,8 @@ def main(model: str, video: str) -> None:
     about = json.loads(session.get_modelmeta().custom_metadata_map["tsm"])
     if about["streaming"] or not about.get("takes_pixels"):
         raise SystemExit(f"export {model} with --preprocessing, and without --streaming")
+    if about["preprocessing"]["sampling"] != "uniform":
+        raise SystemExit(f"{model} takes dense clips; docs/export.md says which frames those are")
     clip = read_clip(video, about["preprocessing"]["num_segments"])
     (probabilities,) = session.run(["probabilities"], {"pixels": clip[None]})[0]
     for label in np.argsort(-probabilities)[:5]:

@@ -1,4 +1,5 @@
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,21 @@ def test_a_module_of_ones_own_is_exported_and_left_in_training():
     np.testing.assert_allclose(logits, model.eval()(clips).detach(), atol=1e-5)
     with pytest.raises(tsm.TSMError, match="needs classes"):
         tsm.export(model, "other.onnx")
+
+
+def test_a_module_that_cannot_be_traced_is_told_why(tmp_path):
+    class Looping(ColourModel):
+        def forward(self, clips):
+            return torch.cat([ColourModel.forward(self, clip[None]) for clip in clips])
+
+    with pytest.raises(tsm.TSMError, match=r"cannot trace this module.*batch"):
+        tsm.export(Looping(), "m.onnx", classes=list("abc"), size=8, num_segments=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_logging_is_left_as_the_program_had_it(request):
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+    logging.disable(logging.INFO)
+    with trace.quiet():
+        assert not logging.root.isEnabledFor(logging.WARNING)
+    assert logging.root.manager.disable == logging.INFO

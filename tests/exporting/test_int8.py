@@ -14,6 +14,7 @@ from tests.inference.model_files import noise, write_model
 from tests.toys import COLOURS, ColourModel, colour_frames, write_colours
 from tsm.cli import main
 from tsm.data.loader import Decoding
+from tsm.exporting.trial import Trial, agreement
 
 ABOUT = {"classes": list(COLOURS), "size": 16, "num_segments": 2, "config": {"data.workers": 0}}
 
@@ -81,6 +82,34 @@ def test_it_calibrates_on_training_clips_and_reports_on_others(data, tmp_path, o
         assert dict(tsm.load(file).predict(colour_frames(name))) == pytest.approx(
             expected, abs=0.02
         )
+
+
+def test_a_video_that_calibration_leaves_out_is_named(data, tmp_path, caplog):
+    shutil.copytree(data, tmp_path / "data")
+    (tmp_path / "data/train/red/broken.mp4").write_text("not a video")
+    tsm.export(ShiftingColours(), tmp_path / "m.onnx", int8=tmp_path / "data", **ABOUT)
+    assert "broken.mp4: not a video" in caplog.text
+
+
+def test_the_command_reads_data_as_evaluate_does(data, tmp_path, monkeypatch):
+    def stop(trial):
+        raise SystemExit([row.name for row in trial._training.catalog.splits["train"]])
+
+    monkeypatch.setattr(Trial, "calibration_clips", stop)
+    model = write_model(tmp_path / "m.safetensors", "test_resnet", COLOURS)
+    (table := tmp_path / "list.csv").write_text("a,b,split\nred/s1.mp4,red,train\n")
+    flags = "--data.root", data / "train", "--data.columns", "{path: a, label: b}"
+    flags += "--data.fold", 1, "--data.workers", 0
+    with pytest.raises(SystemExit) as stopped:
+        main(["export", *map(str, [model, tmp_path / "m.onnx", "--int8", table, *flags])])
+    assert stopped.value.code == ["red/s1.mp4"]
+
+
+def test_with_several_labels_an_answer_is_all_the_classes_that_hold():
+    before = torch.tensor([[3.0, 1], [-2, -3], [-2, -3], [1, 2]])
+    after = torch.tensor([[3.0, -1], [-3, -2], [-3, -2], [2, 1]])
+    assert agreement(before, after, multi_label=True) == 0.75
+    assert agreement(before, after, multi_label=False) == 0.25
 
 
 def test_data_without_training_clips_is_refused_before_the_work(data, tmp_path, opened):

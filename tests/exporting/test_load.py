@@ -67,6 +67,17 @@ def test_it_streams_as_its_model_does(files):
         assert dict(theirs.push(frame)) == same(ours.push(frame))
 
 
+@pytest.mark.parametrize("region", [None, [0, 0, 0.5, 0.6], [0.1, 0.2, 0.9, 1]])
+def test_it_is_watched_as_its_model_is_whatever_a_cameras_region(files, data, region):
+    def events(path):
+        camera = {"source": data / "day.mkv"} | ({"region": region} if region else {})
+        lines = tsm.load(path, "cpu").watch(cameras={"cameras": {"door": camera}}, threshold=0.3)
+        return {(x["label"], x["type"], x["time"]): x["confidence"] for x in lines if "label" in x}
+
+    ours, theirs = map(events, files)
+    assert ours and theirs == pytest.approx(ours, abs=1e-4)
+
+
 def test_a_steps_memory_has_a_row_a_stream_and_starts_as_zeros(step_files):
     engine, frames = tsm.load(step_files[1])._engine(), torch.randn(3, 1, 3, 32, 32)
     _, (row,) = engine.step(frames[0], [], 4)

@@ -27,6 +27,7 @@ from tsm.inference.onnx_session import Session
 from tsm.inference.videos import run_on_video
 
 EXAMPLE = Path(__file__).parents[2] / "examples/onnx_with_opencv.py"
+VIDEO = Path(__file__).parents[1] / "fixtures/videos/bt601.mp4"
 STEPS = Preprocessing(
     num_segments=2, size=8, crop_scale=0.875, mean=[0.4, 0.5, 0.6], std=[0.2, 0.25, 0.3]
 )
@@ -122,13 +123,21 @@ def test_a_real_clip_gets_the_probabilities_of_predict(clip_files, external_data
 
 
 def test_the_example_agrees_with_predict_and_needs_no_torch(clip_files):
-    (model, file), video = clip_files, Path(__file__).parents[1] / "fixtures/videos/bt601.mp4"
-    command = [sys.executable, "-X", "importtime", EXAMPLE, file, video]
+    model, file = clip_files
+    command = [sys.executable, "-X", "importtime", EXAMPLE, file, VIDEO]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     printed = {label: float(p) for p, label in map(str.split, result.stdout.splitlines())}
-    assert printed == pytest.approx(dict(tsm.load(model, "cpu").predict(video)), abs=2e-3)
+    assert printed == pytest.approx(dict(tsm.load(model, "cpu").predict(VIDEO)), abs=2e-3)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "cv2" in imported and not imported & {"torch", "tsm"}
+
+
+def test_the_example_refuses_a_model_whose_frames_it_would_choose_wrongly(clip_files, tmp_path):
+    (entry,) = (model := onnx.load(clip_files[1])).metadata_props
+    entry.value = entry.value.replace('"uniform"', '"dense"')
+    onnx.save(model, file := tmp_path / "dense.onnx")
+    result = subprocess.run([sys.executable, EXAMPLE, file, VIDEO], capture_output=True, text=True)
+    assert result.returncode == 1 and "dense clips" in result.stderr
 
 
 def test_a_wrong_resize_leaves_no_file(tmp_path, monkeypatch):

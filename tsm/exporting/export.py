@@ -107,10 +107,11 @@ def _convert(
         return encode(graph, info, form)
 
     form, engine = Form(streaming=streaming, takes_pixels=preprocessing), Engine(network, "fp32")
+    clips = trial.calibration_clips() if trial else []
     content = finished(traced := trace(network, info, form), form)
     difference = prove(path, content, engine, info)
     if trial is None:
         return content, Report(difference, None)
-    content = finished(quantise(traced, trial.calibration_clips()), replace(form, int8=True))
+    content = finished(quantise(traced, clips), replace(form, int8=True))
     comparison = trial.compare(engine, *open_engine(OnnxFile(path, content), "cpu"))
     return content, Report(difference, comparison)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from tsm.checkpoints.model_file import ModelInfo
+from tsm.errors import TSMError
 from tsm.inference.onnx_file import CACHE, HISTORY, LOGITS, NEXT, PROBABILITIES, Form
 from tsm.models.causal import exchanging, with_cached_shifts
 from tsm.models.network import TSM
@@ -64,7 +65,7 @@ def trace(model: Any, info: ModelInfo, form: Form) -> onnx.ModelProto:
         memory[HISTORY] = torch.ones(TRACED_BATCH, steps.num_segments, len(info.classes) + 1)
     answers = [LOGITS, PROBABILITIES] if form.takes_pixels else [LOGITS]
     free = {0: "batch"}
-    with quiet():
+    with quiet(), _explaining():
         program: Any = torch.onnx.export(
             _Answering(model, info.task).eval() if form.takes_pixels else model,
             (x, [*memory.values()]) if memory else (x,),
@@ -81,13 +82,25 @@ def trace(model: Any, info: ModelInfo, form: Form) -> onnx.ModelProto:
 
 
 @contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise TSMError(
+            f"PyTorch cannot trace this module for ONNX ({reason:.300}); it must use ops that "
+            "ONNX has, and neither branch on a tensor's values nor loop over the batch"
+        ) from error
+
+
+@contextmanager
 def quiet() -> Iterator[None]:
     """ONNX's tools warn of their own internals, and the export's check says more than they can."""
-    logging.disable(logging.WARNING)
+    logging.disable(max(disabled := logging.root.manager.disable, logging.WARNING))
     logging.root.addHandler(handler := logging.NullHandler())  # or they would install their own
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.root.removeHandler(handler)
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)

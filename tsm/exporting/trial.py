@@ -36,7 +36,6 @@ class Comparison:
     scores: tuple[float, float]
     seconds: tuple[float, float]
     agreement: float
-    """The share of the clips on which both give the same likeliest class."""
 
     def __str__(self) -> str:
         rows = zip(("PyTorch", "int8"), self.scores, self.seconds, strict=True)
@@ -67,9 +66,10 @@ class Trial:
         if "val" in splits:
             self._scored = subject("val")
 
-    def calibration_clips(self) -> Iterator[Tensor]:
+    def calibration_clips(self) -> list[Tensor]:
+        """Read at once, since no warning about a video gets out while the quantiser runs."""
         steps, rows = self._training.info.preprocessing, slice(CALIBRATION_CLIPS)
-        return (clip for clip, _ in _run(self._training, rows, steps, lambda x: x, "calibrating"))
+        return [clip for clip, _ in _run(self._training, rows, steps, lambda x: x, "reading")]
 
     def compare(self, before: Engine, after: Engine, exported: ModelInfo) -> Comparison:
         info, rows = self._scored.info, slice(-SCORED_CLIPS, None)
@@ -86,8 +86,15 @@ class Trial:
             metric=metric,
             scores=(scores[0][key], scores[1][key]),
             seconds=(_seconds(before, clip), _seconds(after, clip)),
-            agreement=(logits[0].argmax(1) == logits[1].argmax(1)).double().mean().item(),
+            agreement=agreement(logits[0], logits[1], info.multi_label),
         )
+
+
+def agreement(before: Tensor, after: Tensor, multi_label: bool) -> float:
+    """The share of the clips with the same likeliest class, or the same classes over a half."""
+    if multi_label:
+        return ((before > 0) == (after > 0)).all(1).double().mean().item()
+    return (before.argmax(1) == after.argmax(1)).double().mean().item()
 
 
 def _run(

@@ -1,12 +1,13 @@
 """Has an ONNX file's own nodes do the preprocessing, at the places where ours would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tsm.config import EvalConfig
 from tsm.data.batch import Batch, BatchTransform
+from tsm.data.plans import cut_views
 from tsm.data.preprocessing import Preprocessing
 from tsm.errors import ArgumentError
 from tsm.inference.onnx_session import Session
@@ -20,15 +21,20 @@ class OnnxPreprocessing(Preprocessing):
     """Frames to the uint8 view of them, which is small enough to queue. Workers run it."""
     normalise: Session
     """From there to the network's input."""
+    exported: Preprocessing
+    """What those two do."""
     crop_scale: float = 1.0
 
     @classmethod
     def replacing(cls, steps: Preprocessing, cut: Session, normalise: Session) -> Preprocessing:
         kept = "num_segments", "size", "mean", "std", "sampling", "average"
         fields = {name: getattr(steps, name) for name in kept}
-        return cls(**fields, fit="stretch", cut=cut, normalise=normalise)
+        return cls(**fields, fit="stretch", cut=cut, normalise=normalise, exported=steps)
 
     def framed(self, frames: Tensor) -> Tensor:
+        if self.region and self.exported.region:  # a camera's replaces the one that `cut` takes
+            (view,) = cut_views(frames, replace(self.exported, region=self.region))
+            return view.compact().frames
         return self.cut(super().framed(frames))[0]
 
     def transform(self, device: torch.device) -> BatchTransform:
