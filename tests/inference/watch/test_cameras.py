@@ -34,6 +34,13 @@ def test_version_1(encoding, tmp_path, monkeypatch):
     assert [rule.start for rule in yard.detector.rules.values()] == [0.6, 0.6]
 
 
+def test_an_at_sign_in_the_path_ends_no_login(monkeypatch):
+    monkeypatch.setenv("HOST", "alarms.invalid:8443")
+    monkeypatch.setenv("ROUTE", "hooks/1")
+    _, webhook = read({"cameras": {"door": URL}, "webhook": "https://${HOST}/${ROUTE}@2"})
+    assert webhook == "https://alarms.invalid:8443/hooks/1@2"
+
+
 def test_each_camera_has_its_own_region_and_thresholds(tmp_path):
     halves = np.concatenate([painted("r"), painted("b")], axis=1)
     write_video(tmp_path / "v.mp4", range(10), draw=lambda _: halves)

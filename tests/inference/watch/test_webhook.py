@@ -75,6 +75,13 @@ def test_the_secrets_of_the_url_are_sent_and_never_shown(capsys, caplog):
     assert "hunter2" not in capsys.readouterr().err + caplog.text
 
 
+@pytest.mark.parametrize(("login", "sent"), [("token", b"token:"), ("me%3Ap%3Aw", b"me:p:w")])
+def test_a_login_may_lack_a_password_or_come_whole_from_a_variable(login, sent):
+    with Receiver().start() as receiver:
+        assert posted(receiver.url.replace("//", f"//{login}@"), LINES[:1]) == 0
+    assert base64.b64decode(receiver.requests[-1][1]["Authorization"].split()[1]) == sent
+
+
 @pytest.mark.parametrize("url", ["", "hunter2", "ftp://a/hunter2", "http://", "http://a:hunter2/"])
 def test_a_wrong_url_is_refused_unquoted(url):
     with pytest.raises(

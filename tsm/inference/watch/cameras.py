@@ -27,6 +27,7 @@ EXAMPLE = "'cameras: {door: {source: rtsp://camera.local/live}}'"
 SETTINGS = "source", "region", "threshold", "thresholds", "ca_file", "insecure"
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_LOGIN = re.compile(r"[^/]*://[^/]*@")
 
 File = str | PathLike[str]
 
@@ -160,7 +161,7 @@ def _text(source: object) -> str:
 
 def _filled(text: str) -> str:
     """With each ${NAME} from the environment. Within a login, any character stays the value's."""
-    login_end = text.rfind("@") if "://" in text else -1
+    login_end = login.end() if (login := _LOGIN.match(text)) else -1
 
     def value(variable: re.Match[str]) -> str:
         if not (found := os.environ.get(variable[1])):

@@ -43,8 +43,8 @@ class Webhook:
         # A connection that is kept may be found closed once a line is out, which leaves a doubt.
         self._headers = {"Content-Type": "application/json", "Connection": "close"}
         if parts.auth:
-            login = unquote(parts.auth if ":" in parts.auth else f"{parts.auth}:", "latin-1")
-            self._headers |= urllib3.make_headers(basic_auth=login)
+            user, _, password = unquote(parts.auth, "latin-1").partition(":")
+            self._headers |= urllib3.make_headers(basic_auth=f"{user}:{password}")
         self.undelivered, self._delivered = Tally("Lines that the webhook did not confirm"), 0
         self._lines: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._given_up = threading.Event()
