@@ -58,6 +58,10 @@ def load_recognizer(arguments: Namespace) -> "Recognizer":
 
 def add_data_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("DATA", help=DATA_HELP)
+    add_data_flags(parser)
+
+
+def add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--data.root", type=str, metavar="DIR", help="Where listed videos lie.")
     parser.add_argument("--data.fold", type=int, metavar="N", help="Of UCF101 and HMDB51: 1 to 3.")
     parser.add_argument("--data.workers", type=int, metavar="N", help="Processes that decode.")

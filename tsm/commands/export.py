@@ -1,13 +1,9 @@
 """Write a model as ONNX, and check it in ONNX Runtime."""
 
-from dataclasses import fields
-
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import LABEL_SETTINGS
-from tsm.config import DataConfig, given_settings
-
-DATA_SETTINGS = {"root", "fold", "workers", *LABEL_SETTINGS}
+from tsm.commands import add_data_flags
+from tsm.config import given_settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--streaming", action="store_true", help="A causal model's step: a frame and caches in.")
     add("--int8", metavar="DATA", help="Quantise, on the training clips of this data.")
     add("--config", metavar="NAME_OR_FILE", help="A recipe, for the settings that DATA needs.")
-    others = {setting.name for setting in fields(DataConfig)} - DATA_SETTINGS
-    parser.add_class_arguments(DataConfig, "data", as_group=False, instantiate=False, skip=others)
+    add_data_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
