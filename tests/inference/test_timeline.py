@@ -14,6 +14,7 @@ from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.toys import ColourModel, colour_frames
 from tsm.cli import main
 from tsm.data import loader, open_video
+from tsm.inference.engine import Engine
 from tsm.inference.labelled_video import class_activations
 from tsm.inference.timeline import Segment, Timeline
 from tsm.inference.timeline_files import write_timeline
@@ -225,3 +226,29 @@ def test_the_copy_keeps_each_frame_its_time_and_its_colour(model, tmp_path, caps
 def test_mistakes_are_named(model, video, flags, message, capsys):
     assert main(["timeline", str(model), str(video), *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("job", ["timeline", "stream"])
+def test_without_a_shift_the_backbone_sees_each_frame_once(tmp_path, monkeypatch, device, job):
+    path = write_model(tmp_path / "m.safetensors", shift="none", heads=("context",))
+    recognizer, frames, seen = tsm.load(path, device, precision="fp32"), noise(12), []
+    video = write_timed_video(tmp_path / "a.mkv", frames, np.arange(12) / 10)
+    recognizer.clip_seconds, through = 0.4, Engine._through
+
+    def counted(engine, backbone, head, frames):
+        seen.append(len(frames))
+        return through(engine, backbone, head, frames)
+
+    def outputs():
+        if job == "timeline":
+            return recognizer.scores(video)[1]
+        stream = recognizer.stream()
+        return np.stack([stream.push(frame) and stream.logits for frame in frames])
+
+    monkeypatch.setattr(Engine, "_through", counted)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        once = outputs()
+        assert sum(seen) == 12 or (device == "cuda" and 0 < sum(seen) <= 12)  # a graph runs unseen
+        recognizer._engine().encodes_frames = False
+        np.testing.assert_allclose(once, outputs(), atol=1e-5)
+    assert once.std(0).min() > 1e-4

@@ -18,7 +18,7 @@ from tsm.models.causal import exchanging, with_cached_shifts
 from tsm.models.fast.folded import fold
 from tsm.models.fast.fused import frame_features
 from tsm.models.network import TSM, runs_frame_by_frame
-from tsm.models.stock import has_global_hooks, is_bare, is_stock
+from tsm.models.stock import has_global_hooks, is_bare, is_bare_throughout, is_stock
 from tsm.models.twin import evaluating
 from tsm.ops import _dispatch
 
@@ -35,11 +35,15 @@ class Engine:
     It may work on a copy of the weights: after the model has changed, use `current`.
     """
 
+    encodes_frames = False
+    """Whether `classify` of each frame's `encode` gives a clip's logits."""
+
     def __init__(self, model: nn.Module, precision: Precision = "auto") -> None:
         weight = next(model.parameters())
         self.device, self._precision = weight.device, precision
         self.dtype = choose_inference_dtype(precision, self.device)
         self.is_causal = runs_frame_by_frame(model)
+        self.encodes_frames = _keeps_frames_apart(model)
         self._model: Any = evaluating(model)
         self._folds = (
             _dispatch.has_kernels(weight) and type(model) is TSM and model.fused and is_bare(model)
@@ -68,22 +72,33 @@ class Engine:
             raise TSMError("only a tsm.TSM has features, not a module of your own")
         return self._run(self._features, clips)[0]
 
+    def encode(self, frames: Tensor) -> Tensor:
+        """Frames `[N, C, H, W]` through the backbone alone, to `[N, D]`."""
+        return self._run(self._encoded, frames)[0]
+
+    @torch.no_grad()
+    def classify(self, encoded: Tensor) -> Tensor:
+        """Clips of encoded frames `[B, T, D]` to logits."""
+        with torch.autocast(self.device.type, enabled=False):
+            return evaluating(self._model).classify(encoded.flatten(0, 1))
+
     def step(
         self, frames: Tensor, memory: Sequence[Tensor], num_segments: int
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits after each stream's next frame `[B, C, H, W]`, and the memory for the next.
 
         The memory starts empty. It holds a causal model's caches, a row a stream, or else the
-        latest clip's frames, which are repeated evenly until there are enough.
+        latest clip's frames, encoded if they can be, and repeated evenly until there are enough.
         """
         if self.is_causal:
             logits, *caches = (
                 self._run(self._step, frames, *memory) if memory else self._step(frames)
             )
             return logits, caches
-        recent = [*memory, frames.clone()][-num_segments:]
+        keep, network = (self.encode, self.classify) if self.encodes_frames else (torch.clone, self)
+        recent = [*memory, keep(frames)][-num_segments:]
         clip = [recent[index] for index in sample_segments(len(recent), num_segments)]
-        return self(torch.stack(clip, dim=1)), recent
+        return network(torch.stack(clip, dim=1)), recent
 
     def _run(self, function: Function, x: Tensor, *memory: Tensor) -> list[Tensor]:
         """A shape is captured when it comes a second time."""
@@ -106,9 +121,14 @@ class Engine:
 
     def _features(self, clips: Tensor) -> list[Tensor]:
         model = evaluating(self._model)
+        return [self._through(self._backbone_of(model), model.embed, model.frames_of(clips))]
+
+    def _encoded(self, frames: Tensor) -> list[Tensor]:
+        return [self._through(self._backbone_of(evaluating(self._model)), nn.Identity(), frames)]
+
+    def _backbone_of(self, model: TSM) -> Layers:
         plain = partial(frame_features, model.backbone, fused=model.fused)
-        backbone = self._backbone if self._folds else plain
-        return [self._through(backbone, model.embed, model.frames_of(clips))]
+        return self._backbone if self._folds else plain
 
     def _step(self, frames: Tensor, memory: Tensor | None = None) -> list[Tensor]:
         """The caches travel as one tensor, since the host takes long over each."""
@@ -153,6 +173,15 @@ def check_finite(outputs: Tensor) -> Tensor:
             "otherwise its weights are damaged"
         )
     return outputs
+
+
+def _keeps_frames_apart(model: nn.Module) -> bool:
+    """Hooks and a user's modules may bring frames together anywhere, or would be bypassed."""
+    if type(model) is not TSM:
+        return False
+    network = model.architecture
+    they_meet = network["shift"] != "none" or network["non_local"] or network["temporal_pool"]
+    return not they_meet and is_bare_throughout(model)
 
 
 @torch.no_grad()

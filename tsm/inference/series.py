@@ -34,7 +34,8 @@ def slot_probabilities(windows: Windows, engine: Engine, task: Task) -> Iterator
 
     A window that straddles two actions is unlike any training clip, and mostly unsure.
     """
-    outputs = windows.run(engine, stride=max(1, windows.length // OVERLAPPING_WINDOWS))
+    network, encode = (engine.classify, engine.encode) if engine.encodes_frames else (engine, None)
+    outputs = windows.run(network, max(1, windows.length // OVERLAPPING_WINDOWS), encode)
     holding: deque[tuple[int, np.ndarray]] = deque()
     first, logits = next(outputs)
     for slot in range(len(windows.middles)):

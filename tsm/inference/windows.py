@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from os import PathLike
 
@@ -15,7 +15,7 @@ from tsm.data.plans import LOST
 from tsm.data.preprocessing import Preprocessing
 from tsm.errors import ArgumentError, VideoError
 from tsm.inference.engine import check_finite
-from tsm.inference.videos import BATCH_SIZE
+from tsm.inference.videos import BATCH_SIZE, Network
 from tsm.video.readers import open_timed
 from tsm.video.video import MAX_FRAMES
 
@@ -51,9 +51,14 @@ class Windows:
         self.gaps: list[tuple[float, float]] = []
         """The seconds that damage has kept out of every window."""
 
-    def run(self, network: Callable[[Tensor], Tensor], stride: int) -> Iterator[tuple[int, Tensor]]:
-        """Each whole window's first slot and its output on the host."""
-        windows, reached = self.slide(stride), 0
+    def run(
+        self, network: Network, stride: int, encode: Network | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each whole window's first slot and its output on the host.
+
+        With `encode`, each frame goes through that once, and `network` takes the results.
+        """
+        windows, reached = self.slide(stride, encode), 0
         # On a CPU a batch gains nothing, and takes memory.
         while batch := list(islice(windows, 1 if self._device.type == "cpu" else BATCH_SIZE)):
             clips = torch.cat([frame for _, frames in batch for frame in frames])
@@ -66,22 +71,27 @@ class Windows:
             raise VideoError(f"{self.video.path}: the video is damaged in every clip of it")
         self._note_gap(reached, len(self.middles))
 
-    def slide(self, stride: int) -> Iterator[tuple[int, list[Tensor]]]:
+    def slide(
+        self, stride: int, encode: Network | None = None
+    ) -> Iterator[tuple[int, list[Tensor]]]:
         """A whole window's first slot and frames `[1, 3, H, W]`. The last ends with the video."""
         recent: deque[Tensor] = deque(maxlen=self.length)
         last = len(self.middles) - self.length
-        for first, (frame, label) in enumerate(self._frames(), start=1 - self.length):
+        for first, (frame, label) in enumerate(self._frames(encode), start=1 - self.length):
             recent.append(frame)
             if label == LOST:
                 recent.clear()
             if len(recent) == self.length and (first % stride == 0 or first == last):
                 yield first, list(recent)
 
-    def _frames(self) -> Iterator[tuple[Tensor, int]]:
+    def _frames(self, encode: Network | None) -> Iterator[tuple[Tensor, int]]:
         shown = np.searchsorted(self.times, self.middles + _NUDGE) - 1
         transform = self.steps.transform(self._device)
         for batch in load_recording(self.video, shown.tolist(), self.steps, self._device):
-            yield from zip(transform(batch)[0], batch.boxes["label"], strict=True)
+            frames = transform(batch)[0]
+            if encode:
+                frames = encode(frames[:, 0])[:, None]
+            yield from zip(frames, batch.boxes["label"], strict=True)
 
     def _note_gap(self, first: int, stop: int) -> None:
         if first < stop:
