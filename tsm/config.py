@@ -107,7 +107,8 @@ def flow_fields(channels: int) -> int:
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     backbone: str = "resnet18"
-    """A timm ResNet, ResNeXt or MobileNetV2/V3, with or without a tag: resnet50.tv_in1k."""
+    """A timm name, with or without a tag: resnet50.tv_in1k. A model other than a ResNet, RegNet,
+    MobileNet, EfficientNet, ConvNeXt or ViT needs shift_blocks, or shift none."""
     pretrained: bool | str = True
     """true for ImageNet weights, false for none, or a file of the backbone's weights."""
     start_from: str | None = None
@@ -121,7 +122,9 @@ class ModelConfig:
     shift_ratio: float = 0.125
     """Share of the channels that moves each way."""
     shift_blocks: Literal["alternate"] | tuple[str, ...] | None = None
-    """The stages and blocks that shift, as in [layer3,layer4.0]; by default all."""
+    """The stages, blocks or layers that shift, as in [layer3,layer4.0]; by default all blocks."""
+    shift_gate: bool = False
+    """Fade each shift in with learnt weights that start at zero. It is meant for transformers."""
     non_local: bool | tuple[str, ...] = False
     """The blocks that a non-local block follows; true for the paper's choice."""
     non_local_affinity: Literal["embedded_gaussian", "gaussian", "dot_product"] = (
@@ -150,7 +153,7 @@ class ModelConfig:
         require_within("model.num_segments", self.num_segments, most=MAX_SEGMENTS)
         require_within("model.in_channels", self.in_channels, most=MAX_CHANNELS)
         flow_fields(self.in_channels)
-        require(0 < self.shift_ratio < 0.5, "model.shift_ratio", self.shift_ratio, "in (0, 0.5)")
+        require(0 <= self.shift_ratio < 0.5, "model.shift_ratio", self.shift_ratio, "in [0, 0.5)")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "in [0, 1)")
 
 
@@ -179,7 +182,8 @@ class DataConfig:
     fit: Fit | None = None
     """How that becomes a square. By default clips are cropped, and recordings stretched."""
     size: int = 224
-    """Side of the square frames that the model sees, in pixels."""
+    """Side of the square frames that the model sees, in pixels. Unless it is given, training takes
+    the backbone's usual size."""
     sampling: Sampling = "uniform"
     """uniform spreads a clip over the video; dense takes it from 64 consecutive frames."""
     crop_scale: tuple[float, float] = (0.75, 1.0)
@@ -267,6 +271,9 @@ class TrainConfig:
     """sgd has momentum 0.9 and the paper's multipliers of the rate."""
     lr: float = 1e-3
     """Peak learning rate."""
+    layer_decay: float = 1.0
+    """From the classifier down, each block of the backbone learns at this share of the rate of
+    the one above."""
     reference_batch: int | None = None
     """The clips in a step that lr is meant for; the rate is scaled to the real number."""
     warmup: float = 0.2
@@ -305,6 +312,7 @@ class TrainConfig:
         for name in "warmup", "label_smoothing", "ema":
             share = getattr(self, name)
             require(0 <= share < 1, f"train.{name}", share, "in [0, 1)")
+        require(0 < self.layer_decay <= 1, "train.layer_decay", self.layer_decay, "in (0, 1]")
         for epoch in self.lr_drops:
             require_within("an epoch of train.lr_drops", epoch)
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "in [0, 2^63)")

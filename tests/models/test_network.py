@@ -81,8 +81,9 @@ def test_a_clip_of_another_length_is_refused_even_if_it_divides(shape):
         ({"heads": "context"}, "must be a list"),
         ({"heads": ["context", "context"]}, "at most once"),
         ({"heads": ["attention"], "num_segments": 1}, "2 or more"),
-        ({"backbone": "test_vit"}, "no residual blocks"),
-        ({"backbone": "test_vit", "shift": "none"}, "no residual blocks"),
+        ({"backbone": "test_nfnet"}, r"no residual blocks.*shift_blocks.*stages\.\*\.\*"),
+        ({"size": 0}, "size must be at least 1"),
+        ({"shift_gate": "false"}, "shift_gate"),
     ],
 )
 def test_refuses(options, message):

@@ -9,7 +9,7 @@ from torch import nn
 
 import tsm
 from tests.models.weights import randomised
-from tsm.models.shift import residual_blocks
+from tsm.models.shift import choose_layers
 from tsm.ops import temporal_shift
 
 SHIFTED_BLOCKS = {
@@ -35,7 +35,7 @@ def test_shifts_each_branch_and_no_skip(library, name):
     model = copy.deepcopy(plain)
     assert tsm.add_shift(model, 2, 0.25, "causal") is model
     assert list(model.state_dict()) == list(plain.state_dict())
-    convs = residual_blocks(plain)
+    convs = choose_layers(plain, None, "blocks")
     assert len(convs) == SHIFTED_BLOCKS[library, name]
 
     for block_name, conv in convs.items():
@@ -82,8 +82,8 @@ def test_refuses_a_second_call():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("test_vit", {}, "no residual blocks"),
-        ("efficientnet_es", {}, "unknown block"),
+        ("test_nfnet", {}, "no residual blocks"),
+        ("mixnet_s", {}, "starts with a MixedConv2d"),
         ("resnet10t", {"blocks": ["layer9.0"]}, "layer9.0"),
         ("resnet10t", {"shift_ratio": 0.7}, "shift_ratio"),
     ],
@@ -95,9 +95,10 @@ def test_refuses_and_changes_nothing(name, options, message):
     assert shifted_names(model) == []
 
 
-def test_refuses_to_replace_a_convolution_of_another_type():
+def test_a_convolution_of_another_type_keeps_its_own_forward():
     model = timm.create_model("resnet10t")
-    model.layer4[0].conv1 = tsm.Im2ColConv2d(256, 512, 3)
-    with pytest.raises(tsm.TSMError, match=r"layer4\.0.*Im2ColConv2d"):
-        tsm.add_shift(model, 2)
-    assert shifted_names(model) == []
+    conv = model.layer4[0].conv1 = tsm.Im2ColConv2d(256, 512, 3)
+    x = torch.randn(2, 256, 3, 3)
+    expected = conv(temporal_shift(x, 2))
+    tsm.add_shift(model, 2)
+    assert isinstance(conv, tsm.Im2ColConv2d) and torch.equal(conv(x), expected)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tsm.checkpoints.model_file import load_model
 from tsm.config import require
 from tsm.errors import ArgumentError
-from tsm.models.backbone import adapt_stem
+from tsm.models.backbone import fit_weights
 from tsm.models.network import TSM
 
 
@@ -26,16 +26,15 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
     loaded, info = load_model(Path(path), draws=True)
     source = cast(TSM, loaded)
     arguments = inherited_arguments(source)
-    allowed = arguments.keys() - {"backbone"} | {"fused"}
+    allowed = arguments.keys() - {"backbone"} | {"fused", "size", "shift_gate"}
     for name in changes:
         require(name in allowed, "a change", name, f"one of {', '.join(sorted(allowed))}")
     model = TSM(len(classes), **arguments | changes)
     if model.in_channels == source.in_channels:
         model.mean, model.std = source.mean, source.std
 
-    weights = source.state_dict()
-    stem = f"backbone.{source.backbone.pretrained_cfg['first_conv']}.weight"
-    weights[stem] = adapt_stem(weights[stem], model.in_channels)
+    backbone = fit_weights(source.backbone.state_dict(), model.backbone, model.in_channels)
+    weights = source.state_dict() | {f"backbone.{name}": each for name, each in backbone.items()}
     classifier = {name: weights.pop(name) for name in ("classifier.weight", "classifier.bias")}
     _check_nothing_is_lost(path, weights, model)
     if _are_known(classes, info.classes):
@@ -47,7 +46,7 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
     model.load_state_dict(weights, strict=False)
     print(f"Starting from {path}, {outcome}.", file=sys.stderr)
     for name in arguments:
-        if (before := source.architecture[name]) != (after := model.architecture[name]):
+        if (before := source.architecture[name]) != (after := model.architecture.get(name)):
             print(f"Its {name} changes from {before} to {after}.", file=sys.stderr)
     return model
 

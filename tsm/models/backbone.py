@@ -1,5 +1,6 @@
 """Builds a timm image model without its classifier, with ImageNet weights if they are wanted."""
 
+import inspect
 import os
 import textwrap
 from pathlib import Path
@@ -9,6 +10,7 @@ import huggingface_hub
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, TSMError
+from tsm.models.families import family_of, usual_size
 from tsm.ops import Im2ColConv2d
 
 _WEIGHTS_FILE = "model.safetensors"
@@ -16,20 +18,22 @@ _HUB_TIMEOUT_SECONDS = 5
 
 
 def create_backbone(
-    name: str, pretrained: bool | str | os.PathLike[str], in_channels: int, leaky_relu: bool
+    name: str,
+    pretrained: bool | str | os.PathLike[str],
+    in_channels: int,
+    leaky_relu: bool,
+    size: int,
 ) -> Any:
     """`pretrained` is True for the weights that timm has under the name, or a file of weights."""
-    import timm  # slow to import, and an ONNX file runs without it
-
-    config = _pretrained_config(name)
-    # timm would zero each residual branch, and the shift with it: a short run never recovers.
-    is_resnet = name.partition(".")[0] in timm.list_models(module="resnet")
-    options: dict[str, Any] = {"zero_init_last": False} if is_resnet else {}
+    config, family = _pretrained_config(name), family_of(name)
+    options = {"num_classes": 0, "in_chans": in_channels, **(family.options if family else {})}
     if leaky_relu:
-        if not is_resnet:
+        if not (family and family.name == "ResNet"):
             raise ArgumentError("leaky_relu needs a ResNet or ResNeXt backbone")
         options["act_layer"] = nn.LeakyReLU
-    backbone = timm.create_model(name, num_classes=0, in_chans=in_channels, **options)
+    if config.fixed_input_size:
+        options["img_size"] = size
+    backbone = _create(name, options)
     if not pretrained:
         return backbone
 
@@ -37,16 +41,63 @@ def create_backbone(
     if not file.is_file():
         raise ArgumentError(f"pretrained must be true, false or a file, but {file} is not a file")
     try:
-        # timm's own loading would pass over missing weights, once the classifier is gone.
-        weights = timm.models.load_state_dict(str(file), weights_only=True)
-        stem = f"{config.first_conv}.weight"
-        weights[stem] = adapt_stem(weights[stem], in_channels)
-        classifier = f"{config.classifier}."
-        backbone.load_state_dict({k: v for k, v in weights.items() if not k.startswith(classifier)})
+        _load_weights(backbone, file, in_channels)
     except Exception as error:  # each file format fails in ways of its own
         reason = textwrap.shorten(str(error), 200)
         raise ArgumentError(f"{file} does not hold weights for {name}: {reason}") from error
     return backbone
+
+
+def default_size(name: str) -> int:
+    """The side of the frames for a backbone, unless the user names one."""
+    return usual_size(name, max(_pretrained_config(name).input_size[1:]))
+
+
+def _create(name: str, options: dict[str, Any]) -> Any:
+    import timm  # slow to import, and an ONNX file runs without it
+
+    try:
+        backbone: Any = timm.create_model(name, **options)
+    except (AssertionError, ZeroDivisionError) as error:
+        if "img_size" not in options:
+            raise
+        raise ArgumentError(
+            f"{name} cannot be built for a size of {options['img_size']} ({error}); "
+            f"its own is {default_size(name)}"
+        ) from error
+    if "img_size" in options and options.get("dynamic_img_pad"):
+        # Frames are padded to whole patches, and the last patch needs a position too.
+        size, patch = options["img_size"], backbone.patch_embed.patch_size[0]
+        if size % patch:
+            return _create(name, options | {"img_size": size + -size % patch})
+    return backbone
+
+
+def _load_weights(backbone: Any, file: Path, in_channels: int) -> None:
+    """timm's own loading would pass over missing weights, once the classifier is gone."""
+    from timm.models import load_state_dict
+
+    weights = fit_weights(load_state_dict(str(file), weights_only=True), backbone, in_channels)
+    classifiers = tuple(f"{name}." for name in _named(backbone, "classifier"))
+    own = backbone.state_dict()
+    backbone.load_state_dict(
+        {k: v for k, v in weights.items() if k in own or not k.startswith(classifiers)}
+    )
+
+
+def fit_weights(weights: dict[str, Tensor], backbone: Any, in_channels: int) -> dict[str, Tensor]:
+    """The weights of the same model for other frames, made to fit `backbone`."""
+    # timm's converter resamples position embeddings, and knows the names of a model's authors.
+    if convert := getattr(inspect.getmodule(type(backbone)), "checkpoint_filter_fn", None):
+        takes_model = len(inspect.signature(convert).parameters) > 1
+        weights = convert(weights, backbone) if takes_model else convert(weights)
+    stems = [f"{name}.weight" for name in _named(backbone, "first_conv")]
+    return weights | {stem: adapt_stem(weights[stem], in_channels) for stem in stems}
+
+
+def _named(backbone: Any, role: str) -> list[str]:
+    names = backbone.pretrained_cfg.get(role) or ()
+    return [names] if isinstance(names, str) else list(names)
 
 
 def adapt_stem(weight: Tensor, in_channels: int) -> Tensor:

@@ -7,13 +7,14 @@ from typing import Any, Literal, Self, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from tsm.config import require_choice
+from tsm.config import MAX_SIZE, require_choice, require_within
 from tsm.errors import ArgumentError
-from tsm.models.backbone import create_backbone, use_im2col_stem
+from tsm.models.backbone import create_backbone, default_size, use_im2col_stem
+from tsm.models.families import USUAL_SIZE
 from tsm.models.fast.fused import describe_path, frame_features
 from tsm.models.fast.replay import release_graphs
 from tsm.models.heads import create_heads
-from tsm.models.shift import add_shift, residual_blocks, select_blocks
+from tsm.models.shift import choose_layers, shift_layers
 from tsm.models.stock import is_bare_throughout
 from tsm.models.temporal import Affinity, add_non_local, add_temporal_pool
 from tsm.ops._checks import check_int, check_tensor
@@ -27,13 +28,19 @@ class TSM(nn.Module):
 
     Args:
         num_classes: The number of logits.
-        backbone: The timm name of a ResNet, ResNet-D, ResNeXt or MobileNetV2/V3.
+        backbone: A timm name. The shift finds its own places in a ResNet, RegNet, MobileNet,
+            EfficientNet, ConvNeXt or ViT; another model needs `shift_blocks`, or no shift.
         num_segments: Frames in a clip.
         pretrained: True downloads timm's ImageNet weights; a path reads them from that file.
+        size: The side of the frames that position embeddings are made for; by default the
+            backbone's usual one. The attribute of this name is `tsm.train`'s default.
         shift: The direction of the temporal shift, or `none`.
         shift_ratio: The share of the channels in each moving group.
         shift_blocks: The stages and blocks that shift, such as `["layer3", "layer4.0"]`, or
             `"alternate"` for every other block of each stage. By default, all residual blocks.
+            It may also name layers, such as `["layers.*.blocks.*.norm1"]`.
+        shift_gate: Give each shift a learnt weight a channel that starts at zero, so that
+            pretrained weights at first compute what they did without it.
         non_local: The blocks that a non-local block follows; True for the paper's choice.
         non_local_affinity: How a non-local block compares two positions.
         temporal_pool: Halve the number of frames before a ResNet's second stage.
@@ -47,6 +54,8 @@ class TSM(nn.Module):
             any time; double backward needs it off.
     """
 
+    size = USUAL_SIZE  # for a pickle that lacks it
+
     def __init__(
         self,
         num_classes: int,
@@ -54,9 +63,11 @@ class TSM(nn.Module):
         num_segments: int = 8,
         pretrained: bool | str | os.PathLike[str] = False,
         *,
+        size: int | None = None,
         shift: Direction | Literal["none"] = "past_first",
         shift_ratio: float = 0.125,
         shift_blocks: Sequence[str] | None = None,
+        shift_gate: bool = False,
         non_local: bool | Sequence[str] = False,
         non_local_affinity: Affinity = "embedded_gaussian",
         temporal_pool: bool = False,
@@ -71,27 +82,28 @@ class TSM(nn.Module):
         check_int("num_classes", num_classes, least=1)
         check_int("num_segments", num_segments, least=1)
         check_int("in_channels", in_channels, least=1)
+        if size is not None:
+            check_int("size", size)
+            require_within("size", size, most=MAX_SIZE)
         if shift not in (*STEPS, "none"):
             raise ArgumentError(f"shift must be one of {', '.join(STEPS)}, none, got {shift!r}")
         if stem not in ("conv", "im2col"):
             raise ArgumentError(f"stem must be conv or im2col, got {stem!r}")
         require_choice("non_local_affinity", non_local_affinity, Affinity)
         switches = {"temporal_pool": temporal_pool, "leaky_relu": leaky_relu, "fused": fused}
-        for name, switch in switches.items():
+        for name, switch in (switches | {"shift_gate": shift_gate}).items():
             require_choice(name, switch, bool)
         if not 0 <= dropout < 1:
             raise ArgumentError(f"dropout must be at least 0 and below 1, got {dropout}")
 
-        self.backbone = create_backbone(backbone, pretrained, in_channels, leaky_relu)
+        self.size = int(size or default_size(backbone))
+        self.backbone = create_backbone(backbone, pretrained, in_channels, leaky_relu, self.size)
         if stem == "im2col":
             use_im2col_stem(self.backbone)
-        blocks = list(residual_blocks(self.backbone))
-        if shift == "none":
-            blocks = []
-        else:
-            if shift_blocks is not None:
-                blocks = select_blocks("shift_blocks", shift_blocks, blocks)
-            add_shift(self.backbone, num_segments, shift_ratio, shift, blocks=blocks)
+        layers = {}
+        if shift != "none":
+            layers = choose_layers(self.backbone, shift_blocks, "shift_blocks")
+            shift_layers(layers, num_segments, shift_ratio, shift, shift_gate)
         if non_local:
             non_local = add_non_local(self.backbone, non_local, num_segments, non_local_affinity)
         self._output_frames = num_segments
@@ -114,7 +126,7 @@ class TSM(nn.Module):
             "num_segments": int(num_segments),
             "shift": shift,
             "shift_ratio": float(shift_ratio),
-            "shift_blocks": blocks,
+            "shift_blocks": list(layers),
             "non_local": non_local or [],
             "non_local_affinity": non_local_affinity,
             "temporal_pool": bool(temporal_pool),
@@ -124,6 +136,11 @@ class TSM(nn.Module):
             "heads": list(heads),
             "stem": stem,
         }
+        # Only where they matter, so that an earlier tsm reads every network that it can build.
+        if self.backbone.pretrained_cfg.get("fixed_input_size"):
+            self._architecture["size"] = self.size
+        if shift_gate:
+            self._architecture["shift_gate"] = True
 
     @property
     def num_segments(self) -> int:
@@ -160,6 +177,13 @@ class TSM(nn.Module):
             raise ArgumentError(
                 f"clips must be [B, {self.num_segments}, {self.in_channels}, H, W] for a model "
                 f"with num_segments={self.num_segments}, got shape {tuple(clips.shape)}"
+            )
+        size = self._architecture.get("size")
+        is_rigid = size and not getattr(self.backbone, "dynamic_img_size", False)
+        if is_rigid and clips.shape[3:] != (size, size):
+            raise ArgumentError(
+                f"this {self._architecture['backbone']} was built with size={size} and takes no "
+                f"other, got frames of {clips.shape[3]}x{clips.shape[4]}"
             )
         return clips.flatten(0, 1)
 

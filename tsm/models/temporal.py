@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, scaled_dot_product_attention
 
 from tsm.errors import ArgumentError
-from tsm.models.shift import residual_blocks, select_blocks
+from tsm.models.families import residual_branches
+from tsm.models.shift import select_blocks
 from tsm.ops import TemporalShift
 
 Affinity = Literal["embedded_gaussian", "gaussian", "dot_product"]
@@ -76,7 +77,7 @@ def add_non_local(
 ) -> list[str]:
     """Puts a `NonLocal` after each of `blocks`, or where the paper does. Returns their names."""
     _require_resnet(backbone, "non_local")
-    known = list(residual_blocks(backbone))
+    known = list(residual_branches(backbone))
     wanted = [name for name in PAPER_NON_LOCAL if name in known] if blocks is True else blocks
     names = select_blocks("non_local", wanted, known)
     for name in names:

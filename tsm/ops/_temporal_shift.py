@@ -136,7 +136,7 @@ class _Function(torch.autograd.Function):
         return grad_x, None, None, None, None
 
 
-def _check_settings(num_segments: int, shift_ratio: float, direction: str) -> None:
+def check_settings(num_segments: int, shift_ratio: float, direction: str) -> None:
     check_int("num_segments", num_segments, least=1)
     if not isinstance(shift_ratio, (float, Real)):
         raise ArgumentTypeError(f"shift_ratio must be a number, got {shift_ratio!r}")
@@ -146,8 +146,40 @@ def _check_settings(num_segments: int, shift_ratio: float, direction: str) -> No
         raise ArgumentError(f"direction must be one of {', '.join(STEPS)}, got {direction!r}")
 
 
+def as_images(x: Tensor, channel_dim: int) -> Tensor:
+    """`[N, C, H, W]`. For tokens `[N, L, D]` that is a channels_last view, `[N, D, L, 1]`."""
+    x = x.movedim(channel_dim, 1)
+    return x if x.dim() == 4 else x.unsqueeze(-1).flatten(2).unsqueeze(-1)
+
+
+def from_images(images: Tensor, like: Tensor, channel_dim: int) -> Tensor:
+    """Undoes `as_images(like, channel_dim)`."""
+    return images.reshape(like.movedim(channel_dim, 1).shape).movedim(1, channel_dim)
+
+
+def _check_channel_dim(x: Tensor, channel_dim: int | None) -> None:
+    if channel_dim is None:
+        if x.dim() != 4:
+            raise ArgumentError(
+                f"x must have 4 dimensions, got shape {tuple(x.shape)}; "
+                "for another layout give channel_dim, such as -1 for tokens"
+            )
+        return
+    check_int("channel_dim", channel_dim)
+    if not 0 < abs(channel_dim) < x.dim():
+        raise ArgumentError(
+            f"channel_dim must be a dimension of x other than the first, got {channel_dim} "
+            f"for shape {tuple(x.shape)}"
+        )
+
+
 def temporal_shift(
-    x: Tensor, num_segments: int, shift_ratio: float = 0.125, direction: Direction = "past_first"
+    x: Tensor,
+    num_segments: int,
+    shift_ratio: float = 0.125,
+    direction: Direction = "past_first",
+    *,
+    channel_dim: int | None = None,
 ) -> Tensor:
     """Moves two groups of channels by one frame within each clip, and fills the gaps with zeros.
 
@@ -157,33 +189,55 @@ def temporal_shift(
         shift_ratio: The share of the channels in each group.
         direction: With `past_first` the first group comes from the previous frame and the second
             from the next. `future_first` swaps them; `causal` moves only the first, from the past.
+        channel_dim: Where the channels are, in an `x` of any other shape: -1 for tokens
+            `[N * num_segments, L, D]` and for `[N * num_segments, H, W, C]`.
     """
-    check_tensor("x", x, dims=4)
-    _check_settings(num_segments, shift_ratio, direction)
+    check_tensor("x", x)
+    _check_channel_dim(x, channel_dim)
+    check_settings(num_segments, shift_ratio, direction)
     if x.shape[0] % num_segments:
         raise ArgumentError(
             f"x has {x.shape[0]} frames, which is not a multiple of num_segments={num_segments}"
         )
-    args = (x, num_segments, float(shift_ratio), *STEPS[direction])
+    settings = (num_segments, float(shift_ratio), *STEPS[direction])
+    if channel_dim is None:
+        return _shift_images(x, *settings)
+    return from_images(_shift_images(as_images(x, channel_dim), *settings), x, channel_dim)
+
+
+def _shift_images(x: Tensor, *settings: Any) -> Tensor:
     if not uses_kernels(x):
-        return reference(*args)
-    return _launch(*args) if can_launch_directly(x) else apply(_Function, _op, *args)
+        return reference(x, *settings)
+    return _launch(x, *settings) if can_launch_directly(x) else apply(_Function, _op, x, *settings)
 
 
 class TemporalShift(nn.Module):
     """`temporal_shift` as a layer. It has no parameters."""
 
+    channel_dim: int | None = None  # for a pickle that lacks it
+
     def __init__(
-        self, num_segments: int, shift_ratio: float = 0.125, direction: Direction = "past_first"
+        self,
+        num_segments: int,
+        shift_ratio: float = 0.125,
+        direction: Direction = "past_first",
+        *,
+        channel_dim: int | None = None,
     ) -> None:
         super().__init__()
-        _check_settings(num_segments, shift_ratio, direction)
+        check_settings(num_segments, shift_ratio, direction)
+        if channel_dim is not None:
+            check_int("channel_dim", channel_dim)
+            self.channel_dim = int(channel_dim)
         self.num_segments = int(num_segments)
         self.shift_ratio = float(shift_ratio)
         self.direction = direction
 
     def forward(self, x: Tensor) -> Tensor:
-        return temporal_shift(x, self.num_segments, self.shift_ratio, self.direction)
+        return temporal_shift(
+            x, self.num_segments, self.shift_ratio, self.direction, channel_dim=self.channel_dim
+        )
 
     def extra_repr(self) -> str:
-        return f"{self.num_segments}, shift_ratio={self.shift_ratio}, direction={self.direction!r}"
+        text = f"{self.num_segments}, shift_ratio={self.shift_ratio}, direction={self.direction!r}"
+        return text if self.channel_dim is None else f"{text}, channel_dim={self.channel_dim}"
