@@ -133,6 +133,30 @@ def test_a_wrong_ca_file_is_named(site):
                 next(read(server, ca_file=ca_file))
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        *(
+            f"me:{password}@cam/a"
+            for password in ["hun#ter", "hun/ter", "hun?ter", "1#hun", "p@s#hun"]
+        ),
+        *["", "me:hun@/a", "me:hun", "cam :554/a", "cam/hun\r"],
+    ],
+)
+def test_a_url_that_ffmpeg_would_misread_is_refused_unquoted(rest):
+    with pytest.raises(VideoError, match="%23") as caught:
+        connection.check_url(f"rtsp://{rest}", None)
+    assert "hun" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["me:p@s s:%23@cam:554/a b", "[::1]:554", "cam/@me?a=b@c#d", "@:1234", "?localport=1234"],
+)
+def test_an_unusual_url_is_sound(rest):
+    connection.check_url(f"udp://{rest}", None)
+
+
 def test_only_the_protocols_of_the_build_are_offered(monkeypatch):
     def open_without_srt(url, *arguments, **options):
         assert options["container_options"] == {"protocol_whitelist": "none"}

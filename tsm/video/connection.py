@@ -26,6 +26,10 @@ _PROTOCOLS = ",".join([*SCHEMES, "crypto", "httpproxy", "tls"])
 # PyAV's wheels look only where Red Hat keeps them.
 _DEBIAN_CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 TIMEOUT_SECONDS = 10
+# FFmpeg ends a URL's host at the first / ? or #, even if that is in the middle of a password.
+_SOUND_URL = re.compile(
+    r"\w+://([^/?#]*@)?(?=[^/#])(\[[^/?#@]+\]|[^/?#@:\s]*)(:\d*)?([/?].*|#[^@]*)?"
+)
 
 # Any URL may lead on to TLS, so each is given its options.
 warnings.filterwarnings("ignore", "The demuxer did not use these options", module=__name__)
@@ -60,6 +64,11 @@ def check_url(source: str, ca_file: str | PathLike[str] | None) -> None:
     if (scheme := scheme_of(source)) and not _is_available(scheme):
         schemes = ", ".join(filter(_is_available, SCHEMES))
         raise VideoError(f"{source}: with this build of PyAV, a URL must start with {schemes}")
+    if scheme and not (_SOUND_URL.fullmatch(source) and source.isprintable()):
+        raise VideoError(  # not quoted, as there is no telling where its password ends
+            "a URL must be one line with a host, and a number for its port; "
+            "in a password, write / ? and # as %2F %3F and %23"
+        )
     if ca_file:
         _trust(ca_file, False)
 
