@@ -16,7 +16,9 @@ OPTIONS = "cameras", "webhook", "clips", "clips_gb", "pre_roll", "threshold", "c
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("SOURCE", nargs="*", help="URLs such as rtsp://..., cameras' numbers or video files.")
+    # With nargs="*", argparse would refuse the sources that follow a flag.
+    sources = add("SOURCE", nargs="+", help="URLs, cameras' numbers or files; or use --cameras.")
+    sources.required = False
     add("--cameras", metavar="YAML", help="A file of cameras, with names and settings.")
     add("--webhook", metavar="URL", help="Post each line there too.")
     add("--clips", metavar="DIR", help="Save each event's video there.")

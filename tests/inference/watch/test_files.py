@@ -107,11 +107,17 @@ def test_a_batch_gives_each_stream_what_it_has_alone(model, device, pads):
 
 
 def test_the_command_prints_the_lines_of_the_call(model, damaged, capsys):
-    assert main(["watch", str(model), str(damaged), "--device", "cpu"]) == 0
+    assert main(["watch", str(model), "--device", "cpu", str(damaged)]) == 0
     out, err = capsys.readouterr()
     printed, lines = map(json.loads, out.splitlines()), tsm.load(model, "cpu").watch(damaged)
     assert [line | {"id": 0} for line in printed] == [line | {"id": 0} for line in lines]
     assert "start" in out and f"Steps of {damaged} lost to damage: 1 so far" in err
+
+
+def test_the_command_takes_a_cameras_file_in_place_of_sources(model, damaged, tmp_path, capsys):
+    (file := tmp_path / "cameras.yaml").write_text(f"cameras:\n  door: {damaged}")
+    assert main(["watch", str(model), "--device", "cpu", "--cameras", str(file)]) == 0
+    assert {json.loads(line)["source"] for line in capsys.readouterr().out.splitlines()} == {"door"}
 
 
 def test_the_lines_of_version_1(tmp_path):
