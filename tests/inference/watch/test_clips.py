@@ -110,6 +110,17 @@ def test_a_full_disk_costs_the_clips_and_no_event(tmp_path, monkeypatch, capsys)
     assert "2 so far; cannot write" in capsys.readouterr().err
 
 
+def test_a_log_on_a_full_disk_costs_no_clip(tmp_path, monkeypatch):
+    class Log:
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("sys.stderr", Log())
+    video = write_shades(tmp_path / "v.mp4", "r" * 8)
+    (end,) = ends(colour_recognizer().watch(video, clips=tmp_path / "clips", clips_gb=1e-5))
+    assert len(decode_in_order(end["clip"])) > 25
+
+
 def test_a_folder_serves_one_watch(tmp_path):
     recognizer, video = colour_recognizer(), write_shades(tmp_path / "v.mp4", "r")
     with watching(recognizer, b"", clips=tmp_path), pytest.raises(tsm.TSMError, match="at work"):

@@ -11,8 +11,7 @@ from tsm.inference.stream import Stream
 from tsm.inference.watch.cameras import Camera
 from tsm.inference.watch.clips import Clips, Take, new_id
 from tsm.inference.watch.source import Outage, Step
-from tsm.inference.watch.tally import Tally
-from tsm.progress import say
+from tsm.inference.watch.tally import Tally, notify
 
 VERSION = 1
 
@@ -87,7 +86,7 @@ class Lookout:
         if self._is_online is not False:
             reports.append(self._report("offline", at, reason=outage.reason))
         else:
-            say(f"{self.name} is still offline: {outage.reason}")
+            notify(f"{self.name} is still offline: {outage.reason}")
         self._is_online, self.outage, self._edge = False, outage, 0.0
         self.stream.reset()
         return reports

@@ -2,11 +2,17 @@
 
 import math
 import threading
+from contextlib import suppress
 from time import monotonic
 
 from tsm.progress import say
 
 QUIET_SECONDS = 60
+
+
+def notify(message: str) -> None:
+    with suppress(OSError):  # a log on a full disk must not end the thread that has a notice
+        say(message)
 
 
 class Tally:
@@ -29,4 +35,4 @@ class Tally:
                 return
             self._said, self._said_at = self.count, monotonic()
             message = f"{self._what}: {self.count} so far; {self._cause}."
-        say(message)
+        notify(message)
