@@ -62,6 +62,22 @@ def test_sources_that_look_alike_once_masked_get_names_of_their_own():
     assert "hunter2" not in repr(cameras)
 
 
+def test_a_name_holds_no_login_and_no_token():
+    sources = "rtsps://networkvideorecorder:7441/5nPr7RCmueGTKMP7", "rtsp://a/h264Preview_01_main"
+    cameras, _ = read({"cameras": {URL: URL}}, sources)
+    assert [camera.source for camera in cameras] == [URL, *sources]
+    assert [camera.name for camera in cameras] == [
+        "rtsp://***@camera.invalid/live",
+        "rtsps://networkvideorecorder:7441/***",
+        "rtsp://a/h264Preview_01_main",
+    ]
+
+
+def test_a_dollar_sign_that_names_no_variable_is_kept():
+    (camera,), _ = read({"cameras": {"door": (url := "rtsp://me:pa$$word$@camera.invalid")}})
+    assert camera.source == url
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -78,6 +94,15 @@ def test_sources_that_look_alike_once_masked_get_names_of_their_own():
         ("cameras:\n  a: me:hunter2@camera/live", "no file, nor a URL"),
         ("cameras:\n  a: absent.mp4", "no such file"),
         ("cameras:\n  a: rtps://me:hunter2@camera.invalid", "must start with http"),
+        ("cameras:\n  a: rtps://camera.invalid/hunter2", "must start with http"),
+        ("cameras:\n  a: rtsp:/camera.invalid/hunter2", "no file, nor a URL"),
+        ("cameras:\n  a: camera.invalid/live?key=hunter2", "no file, nor a URL"),
+        ("cameras:\n  a: camera.invalid/${KEY}", "no file, nor a URL"),
+        ("cameras:\n  a: {rtsp://camera.invalid/hunter2hunter2hunter2}", "no setting"),
+        ("cameras:\n  a: rtsp://me:hunter2#1@camera.invalid", "%23"),
+        ("cameras:\n  a: rtsp://me:$KEY@camera.invalid", "write a variable as"),
+        ("cameras:\n  a: rtsp://me:${KEY:-hunter2}@camera.invalid", "write a variable as"),
+        (f"cameras:\n  a: {URL}\n  webhook: https://a.invalid/hunter2", "indentation"),
         ("cameras:\n  a: rtsp://me:${NOT_SET}@camera.invalid", "NOT_SET is empty or not set"),
         (f'cameras:\n  "a\\e[2J": {URL}', "printable"),
         ("cameras: " + "[" * 100, "nested"),
@@ -103,7 +128,8 @@ def test_sources_that_look_alike_once_masked_get_names_of_their_own():
         ),
     ],
 )
-def test_a_mistake_is_named_without_the_password(text, message, tmp_path):
+def test_a_mistake_is_named_without_the_password(text, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
     (file := tmp_path / "cameras.yaml").write_text(text)
     with pytest.raises(tsm.TSMError, match=message) as caught:
         read(file)

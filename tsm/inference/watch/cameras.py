@@ -15,7 +15,7 @@ from tsm.checkpoints.model_file import ModelInfo
 from tsm.checkpoints.thresholds import Rule
 from tsm.config import read_yaml, require, require_within
 from tsm.data.preprocessing import Preprocessing, are_numbers
-from tsm.errors import ArgumentError, TSMError, masked
+from tsm.errors import ArgumentError, TSMError, VideoError, masked
 from tsm.inference.events import Detector
 from tsm.progress import some
 from tsm.video.connection import check_url, is_remote
@@ -24,9 +24,14 @@ from tsm.video.video import require_file
 VERSION = 1
 MAX_CAMERAS = 1000
 EXAMPLE = "'cameras: {door: {source: rtsp://camera.local/live}}'"
+NEITHER = "is no file, nor a URL such as rtsp://..."  # and is not quoted, as it may be a secret
 SETTINGS = "source", "region", "threshold", "thresholds", "ca_file", "insecure"
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NEAR_VARIABLE = re.compile(r"\$(?:\{(?!\w+\})|([A-Za-z]\w+))")
+_URL_PATH = re.compile(r"(://[^/\s]*)(\S*)")
+_TOKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_BROKEN_URL = re.compile(r"[@?]|\w\w:")
 _LOGIN = re.compile(r"[^/]*://[^/]*@")
 
 File = str | PathLike[str]
@@ -51,25 +56,29 @@ def read_cameras(
     insecure: bool,
 ) -> tuple[list[Camera], str | None]:
     """The cameras, and the webhook that the file names. Its settings win over the arguments."""
+    found: dict[str, Camera] = {}
 
     def camera(name: str, source: str) -> Camera:
         detector = Detector.of(info, "live", threshold)
         return Camera(name, source, info.preprocessing, detector, ca_file, insecure)
 
+    def keep(camera: Camera) -> None:
+        _check_source(camera)
+        names = (_hidden(camera.name) + (f" #{n}" if n > 1 else "") for n in count(1))
+        name = next(name for name in names if name not in found)
+        found[name] = replace(camera, name=name)
+
     given = [*sources] if isinstance(sources, Iterable) and type(sources) is not str else [sources]
     origin, folder, content = _open(file)
     named = content.get("cameras") or {}
     require_within("the number of sources", len(given) + len(named), 0, MAX_CAMERAS)
-    found = {}
     for name, entry in named.items():
         try:
-            found[name] = _checked(_described(camera(name, ""), entry, folder, info.classes))
+            keep(_described(camera(name, ""), entry, folder, info.classes))
         except TSMError as error:
-            raise ArgumentError(f"{origin}: camera {name}: {error}") from None
+            raise ArgumentError(_hidden(f"{origin}: camera {name}: {error}")) from None
     for source in map(_text, given):
-        names = (masked(source) + (f" #{n}" if n > 1 else "") for n in count(1))
-        name = next(name for name in names if name not in found)
-        found[name] = _checked(camera(name, source))
+        keep(camera(source, source))
     if not found:
         raise ArgumentError("there is nothing to watch: give a source, or a file with --cameras")
     webhook = content.get("webhook")
@@ -93,6 +102,8 @@ def _open(file: File | Mapping[str, Any] | None) -> tuple[str, Path, Mapping[str
     for name in content["cameras"]:
         is_name = isinstance(name, str) and bool(name.strip()) and name.isprintable()
         require(is_name, f"{origin}: a camera's name", name, "printable text")
+        if name in ("version", "webhook"):  # it would pass for a camera, and post no line
+            raise ArgumentError(f"{origin}: {name} is among the cameras; remove its indentation")
     return origin, folder, content
 
 
@@ -100,7 +111,7 @@ def _read(file: Path) -> Any:
     try:
         return read_yaml(file, str(file))
     except ArgumentError as error:  # PyYAML quotes a piece of the line, which may be a password
-        raise ArgumentError(re.sub(r":\n    .*\n +\^", "", str(error))) from None
+        raise ArgumentError(_hidden(re.sub(r":\n    .*\n +\^", "", str(error)))) from None
 
 
 def _described(camera: Camera, entry: Any, folder: Path, classes: list[str]) -> Camera:
@@ -110,6 +121,8 @@ def _described(camera: Camera, entry: Any, folder: Path, classes: list[str]) -> 
         if settings.get(name, None if name == "source" else "") is None:
             raise ArgumentError(f"{name} has no value")
     source, detector = _filled(_text(settings["source"])), camera.detector
+    if source != str(settings["source"]) and not (is_remote(source) or (folder / source).exists()):
+        raise ArgumentError(f"with its variables' values, the source {NEITHER}")
     if "threshold" in settings:
         detector = detector.at(_probability("threshold", settings["threshold"]))
     insecure, ca_file = settings.get("insecure", camera.insecure), settings.get("ca_file")
@@ -149,7 +162,7 @@ def _check_keys(given: Mapping[Any, Any], known: Collection[str], complaint: str
         if key not in known:
             close = get_close_matches(str(key), known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"there are {some([*known])}"
-            raise ArgumentError(f"{complaint} {key}; {hint}")
+            raise ArgumentError(f"{complaint} {_hidden(str(key))}; {hint}")
 
 
 def _text(source: object) -> str:
@@ -161,6 +174,9 @@ def _text(source: object) -> str:
 
 def _filled(text: str) -> str:
     """With each ${NAME} from the environment. Within a login, any character stays the value's."""
+    for near in _NEAR_VARIABLE.finditer(text):  # or the camera would be sent it as its password
+        if not near[1] or near[1] in os.environ:
+            raise ArgumentError("write a variable as ${NAME}, and any other $ in a URL as %24")
     login_end = login.end() if (login := _LOGIN.match(text)) else -1
 
     def value(variable: re.Match[str]) -> str:
@@ -171,12 +187,19 @@ def _filled(text: str) -> str:
     return _VARIABLE.sub(value, text)
 
 
-def _checked(camera: Camera) -> Camera:
+def _hidden(text: str) -> str:
+    """Also without what looks like a token in a URL's path, which is all the login of some."""
+    return _URL_PATH.sub(lambda url: url[1] + _TOKEN.sub("***", url[2]), masked(text))
+
+
+def _check_source(camera: Camera) -> None:
     source = camera.source
     if is_remote(source):
-        check_url(source, camera.ca_file)
-    elif "@" in source and not Path(source).exists():  # not quoted, as it may hold a password
-        raise ArgumentError("a source with an @ is no file, nor a URL such as rtsp://...")
+        try:
+            check_url(source, camera.ca_file)
+        except VideoError as error:
+            raise VideoError(str(error).removeprefix(f"{masked(source)}: ")) from None
+    elif _BROKEN_URL.search(source) and not Path(source).exists():
+        raise ArgumentError(f"a source with an @, a ? or a colon {NEITHER}")
     else:
         require_file(Path(source))
-    return camera
