@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from fractions import Fraction
+from itertools import takewhile
 from typing import BinaryIO, NamedTuple
 
 import av
@@ -74,11 +75,11 @@ class Ring:
             )
 
     def packets(self, first: int, until: float = math.inf) -> list[Coded]:
+        """Without a hole, which would spoil the pictures after it, even if their times go back."""
         with self._lock:
-            groups = [group for group in self._groups if group[-1].number >= first]
-            return [
-                p for group in groups for p in group if p.number >= first and p.seconds <= until
-            ]
+            groups = (group for group in self._groups if group[-1].number >= first)
+            rest = (packet for group in groups for packet in group if packet.number >= first)
+            return [*takewhile(lambda packet: packet.seconds <= until, rest)]
 
     def _drop_oldest(self) -> None:
         self._bytes -= sum(len(packet.data) for packet in self._groups.popleft())

@@ -71,7 +71,7 @@ class Intake:
         self, stream: VideoStream, packets: Iterator[av.Packet]
     ) -> Iterator[av.VideoFrame]:
         """Once a live source's packets are late, it passes over all until a key that is not."""
-        codec, is_behind = stream.codec_context, False
+        codec, is_behind, has_key = stream.codec_context, False, False
         period = float(1 / (stream.guessed_rate or 25))
         codec.thread_count = 1  # other sources fill the cores
         self.ring = ring = Ring(stream) if self._records else None
@@ -82,7 +82,7 @@ class Intake:
         reader.start()
         self._reader = reader
         while (packet := self._next()) is not None:
-            if ring:
+            if ring and (has_key := has_key or packet.is_keyframe):  # time starts at that frame
                 self._unseen += 1
                 ring.add(packet, self._seconds + (self._unseen + ring.reordering) * period)
             if self.is_live and monotonic() - self.arrival > MAX_LATE_SECONDS:

@@ -17,7 +17,7 @@ from tests.inference.watch.rig import (
     without_drops,
     write_shades,
 )
-from tests.video.numbered_videos import decode_in_order, textured, write_video
+from tests.video.numbered_videos import decode_in_order, remux, textured, write_video
 from tsm.data import open_video
 from tsm.video import footage
 from tsm.video.footage import Remuxer, Ring
@@ -72,6 +72,17 @@ def test_a_cameras_clip_is_there_when_its_end_is_told(tmp_path, monkeypatch):
     video, options = write_event(tmp_path / "v.ts"), {"clips": tmp_path / "clips", "pre_roll": 1}
     with watching(colour_recognizer(), video.read_bytes(), b"", **options) as watch:
         assert_is_the_event(until(watch, "end")[-1]["clip"], video)
+
+
+def test_a_camera_joined_between_key_frames_gives_a_whole_clip(tmp_path, monkeypatch):
+    without_drops(monkeypatch)
+    monkeypatch.setattr("tsm.inference.watch.loop.MAX_CLIP_WAIT_SECONDS", 60)
+    keys = {"x264-params": "keyint=50:min-keyint=50:scenecut=0"}
+    whole = write_shades(tmp_path / "whole.ts", "..r..", options=keys)
+    joined = remux(whole, tmp_path / "joined.ts", lambda packets: [*packets][5:]).read_bytes()
+    with watching(colour_recognizer(), joined, b"", clips=tmp_path / "clips") as watch:
+        frames = decode_in_order(until(watch, "end")[-1]["clip"])
+    assert np.array_equal(frames[:24], decode_in_order(whole)[50:74])
 
 
 def test_no_name_becomes_a_path(tmp_path):
@@ -147,6 +158,14 @@ def test_the_ring_is_bounded_and_starts_at_a_key(tmp_path, monkeypatch):
     packets = filled(write_event(tmp_path / "v.mp4")).packets(0)
     assert packets[0].is_key and packets[0].number > 0
     assert 10_000 < sum(len(packet.data) for packet in packets) <= 50_000
+
+
+def test_the_ring_leaves_no_hole_where_its_rough_times_go_back(tmp_path):
+    with av.open(write_event(tmp_path / "v.mp4")) as container:
+        ring = Ring(container.streams.video[0])
+        for seconds, packet in zip([0, 3, 1, 2, 4], container.demux(video=0), strict=False):
+            ring.add(packet, seconds)
+    assert [[packet.number for packet in ring.packets(0, t)] for t in (2, 3)] == [[0], [0, 1, 2, 3]]
 
 
 def test_a_clip_goes_on_when_its_senders_clock_starts_again(tmp_path):
