@@ -35,10 +35,15 @@ from tests.inference.watch.rig import (
 from tests.video import servers
 from tests.video.numbered_videos import remux, textured, write_video
 from tests.video.servers import HOST, PASSWORD, USER, RTSPServer, in_thread
+from tsm.checkpoints.thresholds import Rule
 from tsm.cli import main
 from tsm.errors import VideoError
+from tsm.inference.events import Detector
 from tsm.inference.watch import source, webhook
+from tsm.inference.watch.cameras import Camera
+from tsm.inference.watch.lookout import Lookout
 from tsm.inference.watch.source import Source, Step
+from tsm.inference.watch.tally import Tally
 from tsm.video import connection, intake, live
 
 
@@ -272,6 +277,31 @@ def test_a_slow_decoder_skips_to_a_key_frame_and_counts_the_steps(shades, monkey
         until(watch, "offline")
         (status,) = watch.status()
     assert (status["steps"], status["dropped"], status["damaged"]) == (13, 7, 0)
+
+
+@pytest.mark.parametrize("is_exclusive", [False, True])
+@pytest.mark.parametrize(
+    ("seen", "events"),
+    [
+        ("rrr", [("red", 0, 4.2)]),
+        ("rr.", [("red", 0, 2.2)]),
+        ("..r", [("red", 4, 4.2)]),
+        ("rrb", [("red", 0, 2.2), ("../blue", 4, 4.2)]),
+    ],
+)
+def test_dropped_steps_neither_split_an_event_nor_stretch_it(seen, events, is_exclusive):
+    recognizer, rows = colour_recognizer(), {"r": [7, 2, 1], ".": [1, 8, 1], "b": [1, 2, 7]}
+    rule = Rule(start=0, end=0) if is_exclusive else Rule(start=0.5, end=0.4)
+    labels = [0, 2] if "." in seen else [0, 1, 2]  # the second is runner-up to red and to blue
+    detector = Detector(dict.fromkeys(labels, rule), is_exclusive)
+    camera = Camera("door", "", recognizer._steps, detector, None, False)
+    lookout, reports = Lookout(camera, recognizer.stream(), None, Tally("")), []
+    for number, shade in zip([1, 11, 21], seen, strict=True):
+        reports += lookout.see(
+            Step(number, number / 5, 0, None, False, None), np.divide(rows[shade], 10)
+        )
+    ends = [line for line, _ in reports + lookout.finish() if line["type"] == "end"]
+    assert [(line["label"], line["start"], line["time"]) for line in ends] == events
 
 
 def test_the_pauses_double_up_to_a_limit_and_an_outage_is_told_once(monkeypatch):

@@ -38,6 +38,7 @@ class Lookout:
         self.outage: Outage | None = None
         self._is_online: bool | None = None
         self._open: dict[int, _Open] = {}
+        self._latest = self._nothing = np.full(len(self._classes), np.nan)
         self._steps = self._dropped = self._number = 0
         self._time = self._edge = self._origin = self._delay = 0.0
         # How long before the latest slot an event may have started that has yet to count.
@@ -64,18 +65,23 @@ class Lookout:
         self._origin = time() - self._delay - step.time if step.is_live else 0.0
         reports = [] if self._is_online else [self._report("online", self._origin + step.time)]
         self._is_online, self.outage, self._time = True, None, step.time
-        start, self._edge = self._edge, max(step.time - self.stream._lag, 0)
+        edge, self._edge = self._edge, max(step.time - self.stream._lag, 0)
         dropped, self._number = step.number - self._number - 1, step.number
         if dropped:
             self._dropped += dropped
             self._drops.add("watch fewer cameras, or use a smaller or a causal model", dropped)
-            start = max(start, self._edge - (self.stream._info.clip_seconds or 0))
         if probabilities is None:
             self.stream.reset()
             self.damage.add(f"the latest at {step.time:.1f} s of its video")
-            probabilities = np.full(len(self._classes), np.nan)
+            probabilities = self._nothing
         self._record(step.time)
-        for kind, event in self._detector.push(start, self._edge, probabilities):
+        span = self.stream._info.clip_seconds or 0
+        start = max(edge, self._edge - span) if dropped else edge
+        changes = (
+            self._detector.push(edge, start, self._between(probabilities)) if start > edge else []
+        )
+        self._latest = probabilities
+        for kind, event in changes + self._detector.push(start, self._edge, probabilities):
             reports.append(self._begin(event, step) if kind == "start" else self._end(event))
         if self._clips and step.ring:
             step.ring.forget(self._edge - self._doubt - self._clips.pre_roll)
@@ -88,6 +94,7 @@ class Lookout:
         else:
             notify(f"{self.name} is still offline: {outage.reason}")
         self._is_online, self.outage, self._edge = False, outage, 0.0
+        self._latest = self._nothing
         self.stream.reset()
         return reports
 
@@ -95,6 +102,12 @@ class Lookout:
         """Ends the events that are open."""
         self._record(math.inf)
         return [self._end(event) for _, event in self._detector.finish()]
+
+    def _between(self, probabilities: np.ndarray) -> np.ndarray:
+        """For dropped steps: what holds before and after them goes on, and is not told twice."""
+        if self._detector._exclusive and self._latest.argmax() != probabilities.argmax():
+            return self._nothing  # or a runner-up of both might win
+        return np.minimum(self._latest, probabilities)
 
     def _record(self, until: float) -> None:
         for _, _, take in self._open.values():
