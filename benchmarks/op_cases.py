@@ -50,6 +50,10 @@ def shift_by_cat(x: Tensor) -> Tensor:
     return out.permute(0, 3, 1, 2) if nhwc else out
 
 
+def on_tokens(shift: Form) -> Form:
+    return lambda x: shift(x.mT[..., None])[..., 0].mT
+
+
 def temporal_shift(random: Form) -> Iterator[Case]:
     for shape in [(256, 256, 56, 56), (256, 2048, 7, 7)]:
         for layout, memory_format in LAYOUTS.items():
@@ -62,6 +66,14 @@ def temporal_shift(random: Form) -> Iterator[Case]:
                 compiled=[shift_by_cat],
                 share_of_copy=(target, target),
             )
+    yield Case(
+        "512x257x768 tokens",
+        [random(512, 257, 768)],
+        partial(ops.temporal_shift, num_segments=FRAMES, channel_dim=-1),
+        eager=[on_tokens(shift_by_slices), on_tokens(shift_by_cat)],
+        compiled=[on_tokens(shift_by_cat)],
+        share_of_copy=(0.9, 0.9),
+    )
 
 
 def ring(x: Tensor, y: Tensor) -> Tensor:

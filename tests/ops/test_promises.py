@@ -58,6 +58,9 @@ class Case:
 COLUMN_KERNELS = ("im2col_tiled", "col2im_tiled")
 CASES = {
     "temporal_shift": Case(tsm.TemporalShift(2, 0.25), [(None, 4, 2, 3)], ("temporal_shift",)),
+    "temporal_shift_tokens": Case(
+        tsm.TemporalShift(2, 0.25, channel_dim=-1), [(None, 3, 4)], ("temporal_shift",)
+    ),
     "conv_shift": Case(tsm.ConvShift(), [(None, 8), (None, 3)], ("conv_shift",)),
     "context_projection": Case(
         PackedProjection(),

@@ -13,6 +13,7 @@ from tests.ops.checks import (
     layouts,
     load_golden,
     on_gpu,
+    on_kernels,
     whole_numbers,
 )
 from tsm import TemporalShift
@@ -68,6 +69,44 @@ def test_keeps_the_memory_format(backend, direction, memory_format, part):
     assert out.is_contiguous(memory_format=memory_format)
     assert_same(out, naive(x, 4, 0.125, direction))
     backend.assert_ran("temporal_shift")
+
+
+@given(
+    clips=st.integers(0, 2),
+    frame=st.lists(st.sampled_from([0, 1, 3, 8]), min_size=1, max_size=4),
+    data=st.data(),
+    direction=st.sampled_from(list(SOURCES)),
+    dtype=floats,
+    layout=layouts,
+)
+def test_any_dimension_may_hold_the_channels(backend, clips, frame, data, direction, dtype, layout):
+    x = whole_numbers((clips * 3, *frame), dtype, backend.device, layout)
+    dim = data.draw(st.integers(-len(frame), len(frame)).filter(bool))
+
+    def expected(x):
+        return naive(x.movedim(dim, 1), 3, 0.375, direction).movedim(1, dim)
+
+    assert_matches(TemporalShift(3, 0.375, direction, channel_dim=dim), expected, [x], layout)
+
+
+@on_kernels
+@pytest.mark.parametrize("shape", [(4, 16), (4, 1, 16), (4, 5, 16), (4, 3, 5, 16)], ids=str)
+def test_channels_in_the_last_dimension_take_no_copy(backend, shape):
+    x, grad = torch.randn(2, *shape, device=backend.device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = temporal_shift(x.requires_grad_(), 2, channel_dim=-1)
+        (grad_x,) = torch.autograd.grad(out, x, grad)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    assert out.is_contiguous() and grad_x.is_contiguous()
+    assert backend.launched == ["temporal_shift"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "dim"), [(ValueError, 0), (ValueError, 3), (ValueError, -3), (TypeError, 1.0)]
+)
+def test_refuses_a_channel_dim(device, kind, dim):
+    x = torch.zeros(4, 2, 8, device=device)
+    assert_refuses(kind, f"channel_dim.*got {dim}", temporal_shift, x, 2, channel_dim=dim)
 
 
 def test_edges_are_zero_whatever_the_clip_holds(backend):

@@ -3,7 +3,8 @@ import torch
 
 import tsm
 from tests.toys import ColourModel
-from tsm.training.optimizer import make_schedule, paper_groups
+from tsm.config import TrainConfig
+from tsm.training.optimizer import make_optimizer, make_schedule, paper_groups
 
 
 def test_only_weights_decay_and_frozen_parameters_are_left_out():
@@ -28,6 +29,29 @@ def test_the_rate_rises_then_falls_and_no_step_is_wasted(steps, warmup, expected
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("optimizer", "classifier"), [("adamw", 1), ("sgd", 5)])
+def test_the_rate_decays_down_the_blocks_but_for_their_gates(optimizer, classifier):
+    model = tsm.TSM(3, "test_vit", size=16, shift_gate=True)
+    config = TrainConfig(optimizer=optimizer, lr=1, layer_decay=0.5)
+    groups = make_optimizer(model, config, torch.device("cpu")).param_groups
+    rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    blocks = model.backbone.blocks
+    assert [rates[block.mlp.fc1.weight] for block in blocks] == [2**-n for n in range(6, 0, -1)]
+    assert (rates[model.backbone.pos_embed], rates[model.classifier.weight]) == (2**-7, classifier)
+    assert {rates[block.norm1.shift.gate] for block in blocks} == {30}
+
+
+def test_a_module_of_ones_own_has_no_layers_to_decay():
+    with pytest.raises(tsm.TSMError, match=r"train\.layer_decay needs a tsm\.TSM"):
+        make_optimizer(ColourModel(), TrainConfig(layer_decay=0.5), torch.device("cpu"))
+
+
+def test_position_embeddings_do_not_decay():
+    model = tsm.TSM(3, "test_vit", size=16)
+    (spared,) = (group for group in tsm.parameter_groups(model) if not group["weight_decay"])
+    assert model.backbone.pos_embed in set(spared["params"])
 
 
 def test_the_papers_multipliers():

@@ -45,8 +45,8 @@ def transfer(path: str | PathLike[str], classes: Sequence[str], **changes: Any) 
         outcome = f"replacing its classifier of {len(info.classes)} classes with a new one"
     model.load_state_dict(weights, strict=False)
     print(f"Starting from {path}, {outcome}.", file=sys.stderr)
-    for name in arguments:
-        if (before := source.architecture[name]) != (after := model.architecture.get(name)):
+    for name in inherited_arguments(model):
+        if (before := source.architecture.get(name, False)) != (after := model.architecture[name]):
             print(f"Its {name} changes from {before} to {after}.", file=sys.stderr)
     return model
 

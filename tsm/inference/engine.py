@@ -15,6 +15,7 @@ from tsm.device import choose_inference_dtype
 from tsm.errors import TSMError
 from tsm.inference.graphs import Function, Graph
 from tsm.models.causal import exchanging, with_cached_shifts
+from tsm.models.families import is_foldable
 from tsm.models.fast.folded import fold
 from tsm.models.fast.fused import frame_features
 from tsm.models.network import TSM, runs_frame_by_frame
@@ -46,7 +47,11 @@ class Engine:
         self.encodes_frames = _keeps_frames_apart(model)
         self._model: Any = evaluating(model)
         self._folds = (
-            _dispatch.has_kernels(weight) and type(model) is TSM and model.fused and is_bare(model)
+            _dispatch.has_kernels(weight)
+            and type(model) is TSM
+            and model.fused
+            and is_bare(model)
+            and is_foldable(model.architecture["backbone"], model.backbone)
         )
         self._replays = self._folds and weight.is_cuda and is_stock(model)
         self._fingerprint = _fingerprint(model) if self._folds else None

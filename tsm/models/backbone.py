@@ -15,6 +15,7 @@ from tsm.ops import Im2ColConv2d
 
 _WEIGHTS_FILE = "model.safetensors"
 _HUB_TIMEOUT_SECONDS = 5
+_LEAST_LAYER_SCALE = 0.1
 
 
 def create_backbone(
@@ -35,6 +36,10 @@ def create_backbone(
         options["img_size"] = size
     backbone = _create(name, options)
     if not pretrained:
+        # A short run never recovers from silent branches, and the shift is in them.
+        for key, parameter in backbone.named_parameters():
+            if family and key.endswith(family.scales):
+                parameter.data.clamp_(min=_LEAST_LAYER_SCALE)
         return backbone
 
     file = _download(name, config.hf_hub_id) if pretrained is True else Path(pretrained)

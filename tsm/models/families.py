@@ -19,19 +19,22 @@ class Family:
     """The modules of `timm.models` that define the family's networks."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """For `timm.create_model`."""
+    scales: tuple[str, ...] = ()
+    """How the names end of weights that timm starts near zero, and that silence a branch."""
     has_tokens: bool = False
-    """Whether its blocks pass on `[N, L, D]`, and not `[N, C, H, W]`."""
+    """Whether its feature map is tokens `[N, L, D]` out of `blocks`, and not `[N, C, H, W]`."""
+    unfoldable: tuple[type, ...] = ()
+    """The layers that keep a network off the folded and replayed path of inference."""
 
 
 @functools.cache
 def families() -> tuple[Family, ...]:
     # These are slow to import, and an ONNX file runs without them.
+    from timm.layers import MixedConv2d
     from timm.models import _efficientnet_blocks as mobile
     from timm.models import convnext, eva, regnet, resnet, vision_transformer
     from torchvision import models as vision
 
-    # timm would zero each residual branch, and the shift with it: a short run never recovers.
-    live_branches = {"zero_init_last": False}
     return (
         Family(
             name="ResNet",
@@ -42,7 +45,8 @@ def families() -> tuple[Family, ...]:
                 vision.resnet.Bottleneck: "conv1",
             },
             modules=("resnet",),
-            options=live_branches,
+            # timm would zero each residual branch, and the shift with it.
+            options={"zero_init_last": False},
         ),
         Family(
             name="RegNet",
@@ -52,7 +56,7 @@ def families() -> tuple[Family, ...]:
                 vision.regnet.ResBottleneckBlock: "f",
             },
             modules=("regnet",),
-            options=live_branches,
+            scales=("conv3.bn.weight",),
         ),
         Family(
             name="MobileNet",
@@ -65,6 +69,8 @@ def families() -> tuple[Family, ...]:
                 vision.mobilenetv3.InvertedResidual: "block",
             },
             modules=("mobilenetv3",),
+            scales=("layer_scale.gamma",),
+            unfoldable=(mobile.MobileAttention,),  # it adds between a convolution and its norm
         ),
         Family(
             name="EfficientNet",  # timm builds most of it from the MobileNet's blocks
@@ -75,11 +81,13 @@ def families() -> tuple[Family, ...]:
                 vision.efficientnet.MBConv: "block",
             },
             modules=("efficientnet",),
+            unfoldable=(MixedConv2d,),  # several convolutions share one norm
         ),
         Family(
             name="ConvNeXt",
             branches={convnext.ConvNeXtBlock: "conv_dw", vision.convnext.CNBlock: "block"},
             modules=("convnext",),
+            scales=(".gamma",),
         ),
         Family(
             name="ViT",
@@ -94,7 +102,9 @@ def families() -> tuple[Family, ...]:
             modules=("vision_transformer", "deit", "eva"),
             # Frames of another size, as for `eval.size`, get resampled position embeddings.
             options={"dynamic_img_size": True, "dynamic_img_pad": True},
+            scales=(".gamma", ".gamma_1", "norm1.weight"),
             has_tokens=True,
+            unfoldable=(eva.EvaBlock,),  # its rotary embeddings are made during each pass
         ),
     )
 
@@ -104,6 +114,12 @@ def family_of(name: str) -> Family | None:
     from timm.models import is_model_in_modules
 
     return next((each for each in families() if is_model_in_modules(name, each.modules)), None)
+
+
+def is_foldable(name: str, backbone: nn.Module) -> bool:
+    """Whether a BatchNorm that is listed after a convolution is known to run straight after it."""
+    family = family_of(name)
+    return bool(family and not any(isinstance(m, family.unfoldable) for m in backbone.modules()))
 
 
 def residual_branches(model: nn.Module) -> dict[str, str]:

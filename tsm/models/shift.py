@@ -144,7 +144,7 @@ def choose_layers(
     def layer(name: str) -> nn.Module:
         part = modules[name].get_submodule(branches.get(name, ""))
         # Its children share the channels among them, so none of them sees the whole input.
-        first = None if isinstance(part, nn.ModuleDict) else _first_layer(part)
+        first = None if isinstance(part, nn.ModuleDict) else first_layer(part)
         if first is None:
             raise ArgumentError(
                 f"cannot shift {name}: it starts with a {type(part).__name__}. "
@@ -155,7 +155,7 @@ def choose_layers(
     return {name: layer(name) for name in names}
 
 
-def _first_layer(module: nn.Module) -> str | None:
+def first_layer(module: nn.Module) -> str | None:
     return next((name for name, part in module.named_modules() if layout_of(part)), None)
 
 
@@ -179,7 +179,7 @@ def _candidates(model: nn.Module) -> str:
     firsts = {
         name: first
         for name, block in model.named_modules()
-        if name[-1:].isdigit() and (first := _first_layer(block))
+        if name[-1:].isdigit() and (first := first_layer(block))
     }
     names = [f"{name}.{first}" for name, first in firsts.items()]
     patterns = [re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names]

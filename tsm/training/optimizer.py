@@ -62,7 +62,7 @@ def rate_factors(model: nn.Module, layer_decay: float) -> dict[Tensor, float]:
                 "train.layer_decay needs a tsm.TSM with a backbone whose layers timm can list"
             )
         depths: Any = group_parameters(backbone, backbone.group_matcher(coarse=False), reverse=True)
-        top = max(depths.values())
+        top = max(depths.values()) + 1  # the classifier
         for name, parameter in backbone.named_parameters():
             factors[parameter] = layer_decay ** (top - depths.get(name, top))
     gates = [module.gate for module in model.modules() if isinstance(module, GatedShift)]
