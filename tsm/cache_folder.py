@@ -1,4 +1,4 @@
-"""The folder that training keeps decoded frames in."""
+"""The folder that training keeps decoded frames and their features in."""
 
 import os
 from contextlib import suppress
@@ -30,7 +30,7 @@ def copies_in(folder: Path) -> dict[Path, int]:
 
 
 def clear_cache(folder: str | os.PathLike[str] | None = None) -> int:
-    """Empties the cache of decoded frames, and returns the bytes freed. A run goes on without."""
+    """Empties the cache of frames and features, and returns the bytes freed. A run goes on."""
     copies = copies_in(folder := cache_folder(folder))
     for path in copies:
         path.unlink(missing_ok=True)

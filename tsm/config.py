@@ -292,6 +292,17 @@ class TrainConfig:
     """CutMix's alpha; 0 for none. With both, each batch gets one of the two."""
     ema: float = 0.0
     """Score and save a moving average of the weights with this decay a step; 0 for none."""
+    on_features: bool = False
+    """Compute a frozen backbone's features once, and train the rest on those. It needs no shift,
+    and takes the frames and the crop of evaluation."""
+    teacher: str | None = None
+    """A model file or a run folder, whose probabilities are learnt beside the labels."""
+    teacher_weight: float = 0.5
+    """The teacher's share of the loss."""
+    temperature: float = 2.0
+    """What the teacher's logits and the model's are divided by before they are compared."""
+    precise_bn: int = 0
+    """After training, measure BatchNorm's statistics anew on this many batches; 0 for none."""
     checkpoint_seconds: float = 60.0
     """Training saves a checkpoint between two steps once the last one is this old."""
     precision: Precision = "auto"
@@ -303,16 +314,19 @@ class TrainConfig:
         check_choices(self, "train.")
         for name in "epochs", "batch_size", "accumulate", "reference_batch":
             require_within(f"train.{name}", getattr(self, name))
-        for name in "lr", "clip_norm":
+        for name in "lr", "clip_norm", "temperature":
             value = getattr(self, name)
             require(value is None or value > 0, f"train.{name}", value, "a positive number")
-        for name in "lr", "weight_decay", "mixup", "cutmix":
+        for name in "lr", "weight_decay", "mixup", "cutmix", "temperature", "precise_bn":
             require_within(f"train.{name}", getattr(self, name), 0)
         require_within("train.checkpoint_seconds", self.checkpoint_seconds, 0, math.inf)
         for name in "warmup", "label_smoothing", "ema":
             share = getattr(self, name)
             require(0 <= share < 1, f"train.{name}", share, "in [0, 1)")
-        require(0 < self.layer_decay <= 1, "train.layer_decay", self.layer_decay, "in (0, 1]")
+        for name in "layer_decay", "teacher_weight":
+            share = getattr(self, name)
+            require(0 < share <= 1, f"train.{name}", share, "in (0, 1]")
+        require(self.teacher != "", "train.teacher", "", "a model file or a run folder")
         for epoch in self.lr_drops:
             require_within("an epoch of train.lr_drops", epoch)
         require(0 <= self.seed < 2**63, "train.seed", self.seed, "in [0, 2^63)")

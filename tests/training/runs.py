@@ -18,6 +18,7 @@ import tsm
 from tests.evaluation.scored import predictions_of
 from tests.toys import ColourModel, toy_config
 from tsm.training.checkpoint import read_checkpoint
+from tsm.training.precise_norms import measure_norms
 
 # Everything that has a state or draws random numbers. 12 videos make three steps an epoch.
 STATEFUL = {
@@ -44,6 +45,22 @@ def train(data, out, kind=ColourModel, at_batch=(0, None), resume=False, **setti
         lambda module, _: act() if module.training and next(batches) == number else None
     )
     return tsm.train(data, out, config=toy_config(**settings), model=model, resume=resume)
+
+
+def features_config(cache, **settings):
+    network = {"backbone": "test_resnet", "shift": "none", "freeze": "backbone"}
+    config = {f"model__{name}": value for name, value in network.items()}
+    config |= {"model__heads": ["context"], "train__on_features": True, "data__cache": cache}
+    config |= {"train__epochs": 3, "train__batch_size": 2, "train__lr": 0.02}
+    return toy_config(**config | settings)
+
+
+def write_teacher(path, classes=("red", "green", "blue"), **description):
+    """It gives its first class for everything."""
+    model = tsm.TSM(3, "test_resnet", 2)
+    nn.init.zeros_(model.classifier.weight)
+    model.classifier.bias.data = torch.tensor([4.0, -4, -4])
+    return tsm.save(model, path, classes, 16, **description)
 
 
 def signal_group(name):
@@ -109,6 +126,13 @@ def train_together(folder):
         train(data, folder / "crashed", at_batch=(6, lambda: 1 / 0), **hasty)
     seen["steps"] = read_checkpoint(folder / "crashed/checkpoint.safetensors")["steps"]
     train(data, folder / "crashed", resume=True, **hasty)
+
+    config = features_config(folder / "cache", train__batch_size=1, **JOINED)
+    tsm.train(data, folder / "features", config=config)
+    taught = {"train__teacher": folder / "teacher.safetensors", "train__batch_size": 2}
+    train(data, folder / "taught", FrozenColourModel, **taught, **JOINED)
+    measure_norms(norm := nn.BatchNorm1d(1), [torch.full((2 + rank, 1), 5.0 * rank)], torch.float32)
+    seen["statistics"] = norm.running_mean.item(), norm.running_var.item()
 
     alone = {"train__batch_size": 1, "train__epochs": 3}
     train(folder / "bad", folder / "skipping", FrozenColourModel, **alone)

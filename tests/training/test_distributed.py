@@ -11,7 +11,15 @@ from safetensors.torch import load_file
 import tsm
 from tests.evaluation.scored import predictions_of
 from tests.toys import write_colours
-from tests.training.runs import JOINED, VIEWS, FrozenColourModel, train
+from tests.training.runs import (
+    JOINED,
+    VIEWS,
+    FrozenColourModel,
+    features_config,
+    train,
+    write_teacher,
+)
+from tsm.cache_folder import copies_in
 from tsm.checkpoints.model_file import ModelInfo, save_model
 from tsm.data.preprocessing import Preprocessing
 
@@ -41,6 +49,7 @@ def folder(tmp_path_factory):
         architecture=model.architecture, classes=classes, preprocessing=steps, clip_seconds=2
     )
     save_model(folder / "model.safetensors", model, info)
+    write_teacher(folder / "teacher.safetensors")
     (folder / "log").write_text(torchrun(2, "-m", "tests.training.runs", folder).stderr)
     return folder
 
@@ -57,6 +66,24 @@ def test_two_processes_take_the_steps_of_one_on_the_joined_batch(folder, tmp_pat
     assert (alone["linear.weight"] - FrozenColourModel().linear.weight).abs().max() > 0.01
 
 
+def test_they_share_the_features_and_learn_from_them_as_one(folder, tmp_path):
+    run = tsm.train(folder / "data", tmp_path, config=features_config(False, **JOINED))
+    alone, together = (load_file(f / "model.safetensors") for f in (run, folder / "features"))
+    torch.testing.assert_close(together, alone)
+    assert len(copies_in(folder / "cache")) == 15
+
+
+def test_they_learn_from_a_teacher_as_one(folder, tmp_path):
+    taught = {"train__teacher": folder / "teacher.safetensors", "train__batch_size": 4}
+    run = train(folder / "data", tmp_path, FrozenColourModel, **taught, **JOINED)
+    alone, together = (load_file(f / "model.safetensors") for f in (run, folder / "taught"))
+    torch.testing.assert_close(together, alone)
+
+
+def test_precise_statistics_are_over_the_clips_of_both(folder):
+    assert [read(folder / f"{rank}.json")["statistics"] for rank in range(2)] == [[3, 6]] * 2
+
+
 def test_every_video_is_scored_once_as_by_one_process(folder):
     alone = predictions_of(folder / "model.safetensors", folder / "data", VIEWS)
     assert len(alone.logits) == 15
@@ -67,7 +94,7 @@ def test_every_video_is_scored_once_as_by_one_process(folder):
 
 def test_one_process_writes_and_speaks(folder):
     assert len(list((folder / "joined").glob("events.*"))) == 1
-    assert (folder / "log").read_text().count("epoch 1/2") == 1
+    assert (folder / "log").read_text().count("epoch 1/2") == 3  # the runs of two epochs
 
 
 def test_a_signal_to_one_stops_both_and_they_resume_exactly(folder):

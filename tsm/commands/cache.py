@@ -1,4 +1,4 @@
-"""Show or empty the cache of decoded frames that training keeps."""
+"""Show or empty the cache of decoded frames and features that training keeps."""
 
 from jsonargparse import ArgumentParser, Namespace
 
@@ -18,5 +18,6 @@ def run(arguments: Namespace) -> int:
         print(f"Freed {decimal(clear_cache(folder))} in {folder}")
     else:
         copies = copies_in(folder)
-        print(f"{folder} holds {decimal(sum(copies.values()))}, of {len(copies)} video(s)")
+        videos = {copy.name.partition(".")[0] for copy in copies}
+        print(f"{folder} holds {decimal(sum(copies.values()))}, of {len(videos)} video(s)")
     return 0

@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -75,16 +75,10 @@ class Cache:
         self.folder, self._needs = folder, needs
         self._names: dict[Path, str] = {}
         self._sizes: dict[Path, int] = {}
-        makers = VERSION, decoder, version("av"), version("pillow")
+        makers = VERSION, *decoders(decoder)
         for path, need in needs.items():
             with suppress(OSError):  # a missing video is for its reader to name
-                status, steps = path.stat(), need.steps
-                source = (
-                    os.fspath(path.resolve()),
-                    status.st_size,
-                    status.st_mtime_ns,
-                    status.st_ctime_ns,
-                )
+                source, size, steps = identity(path), path.stat().st_size, need.steps
                 form = (
                     sorted(need.spans),
                     need.window,
@@ -92,8 +86,7 @@ class Cache:
                     steps.num_segments,
                     steps.sampling,
                 )
-                digest = hashlib.sha256(json.dumps([makers, source, form]).encode())
-                self._names[path], self._sizes[path] = digest.hexdigest()[:32], status.st_size
+                self._names[path], self._sizes[path] = hashed([makers, source, form]), size
 
     def open(self, path: Path, open_source: Opener) -> Video:
         if path not in self._names:
@@ -104,8 +97,7 @@ class Cache:
     def fill(self, open_source: Opener, limit: float, workers: int | None) -> None:
         """A cache that is too small or cannot be written costs only time."""
         try:
-            waiting = partial(say, f"Waiting for another run that is filling {self.folder}.")
-            with locked(self.folder, waiting):
+            with filling(self.folder):
                 self._fill(open_source, limit, workers)
         except (OSError, TSMError) as error:
             log.warning("Going on without the cache, more slowly: %s. See --data.cache.", error)
@@ -122,12 +114,7 @@ class Cache:
             path: size for path, size in self._sizes.items() if self._copy(path) not in copies
         }
         needed = self._estimate(pending, open_source)
-        free = shutil.disk_usage(self.folder).free - SPARED_BYTES
-        room = min(limit - sum(copies.values()), free)
-        for copy in others:
-            if room < 1.25 * needed:
-                copy.unlink(missing_ok=True)
-                room += copies[copy]
+        room = make_room(self.folder, copies, others, limit, 1.25 * needed)
         # A part is made again only if it can grow by much.
         pending = {
             p: size
@@ -135,11 +122,9 @@ class Cache:
             if room > 2 * copies.get(self._copy(p, "part"), 0)
         }
         if pending:
-            is_usual = self.folder == cache_folder()
-            where = "" if is_usual else f" --data.cache {shlex.quote(str(self.folder))}"
             say(
                 f"Decoding {len(pending)} video(s) once, into {self.folder}: about "
-                f"{decimal(int(min(needed, room)))}. `tsm cache --clear{where}` empties it."
+                f"{decimal(int(min(needed, room)))}. {how_to_empty(self.folder)}"
             )
             store = partial(
                 self._store, open_source, _Room(self.folder, room), sum(pending.values()), workers
@@ -192,6 +177,42 @@ class Cache:
                 write_prepared(part, video, encoding, [], within_room(jpegs))
                 if is_whole:
                     part.replace(self._copy(path))
+
+
+def decoders(decoder: Decoder) -> tuple[str, ...]:
+    return decoder, version("av"), version("pillow")
+
+
+def identity(path: Path) -> list[object]:
+    """It changes with a video file, or with any frame in a folder."""
+    statuses = map(Path.stat, sorted(path.iterdir()) if path.is_dir() else [path])
+    marks = (mark for s in statuses for mark in (s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+    return [os.fspath(path.resolve()), *marks]
+
+
+def hashed(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+
+
+def filling(folder: Path) -> AbstractContextManager[None]:
+    return locked(folder, partial(say, f"Waiting for another run that is filling {folder}."))
+
+
+def make_room(
+    folder: Path, copies: dict[Path, int], others: list[Path], limit: float, needed: float
+) -> float:
+    """Removes `others` in turn until the `needed` bytes fit. Returns those that may be written."""
+    room = min(limit - sum(copies.values()), shutil.disk_usage(folder).free - SPARED_BYTES)
+    for copy in others:
+        if room < needed:
+            copy.unlink(missing_ok=True)
+            room += copies[copy]
+    return room
+
+
+def how_to_empty(folder: Path) -> str:
+    where = "" if folder == cache_folder() else f" --data.cache {shlex.quote(str(folder))}"
+    return f"`tsm cache --clear{where}` empties it."
 
 
 class _Room:

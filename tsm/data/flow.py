@@ -40,7 +40,7 @@ def stack_fields(clips: Tensor, fields: int) -> Tensor:
 
 
 def played_backwards(clips: Tensor) -> Tensor:
-    """Of a model's input. Flow also changes its order within a stack, and its sign."""
-    if clips.shape[2] == 3:
+    """Of a model's input or its features. Flow also changes its order in a stack, and its sign."""
+    if clips.dim() == 3 or clips.shape[2] == 3:
         return clips.flip(1)
     return -clips.unflatten(2, (-1, 2)).flip(1, 2).flatten(2, 3)

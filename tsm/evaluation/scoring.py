@@ -1,6 +1,6 @@
 """Takes each video of a split through a model exactly once, in all its views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from tsm.data.skipping import Failure, Skipped
 from tsm.distributed import everyone, processes, rank
 from tsm.errors import TSMError
 from tsm.evaluation.predictions import Predictions
+from tsm.inference.encodings import Encodings
 from tsm.inference.engine import Engine, check_finite
 from tsm.inference.videos import VideoPass
 from tsm.progress import ProgressBar
@@ -27,7 +28,8 @@ from tsm.progress import ProgressBar
 class Scorer:
     """`batch_size` counts views. A video's views never leave the process that cut them.
 
-    Training, which scores in every epoch, gives its own `decoding`.
+    Training, which scores in every epoch, gives its own `decoding`. With `encodings`, which must
+    come to hold its `plans`, the backbone is not run again.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Scorer:
         batch_size: int,
         skipped: Skipped,
         decoding: Decoding | None = None,
+        encodings: Encodings | None = None,
     ) -> None:
         steps = info.preprocessing.under(protocol)
         self._info, self._examples, self._skipped = info, catalog.splits[split], skipped
@@ -51,19 +54,20 @@ class Scorer:
             self._examples, labels = labelled_clips(catalog, split, info.classes, config)
             targets = torch.from_numpy(np.array(labels)) if info.multi_label else None
             self._about |= {"targets": targets, "are_windows": bool(catalog.extents)}
-        self._plans = [
+        self.plans = [
             Views(
                 catalog.path_of(name), steps, start, end, clips=protocol.clips, crops=protocol.crops
             )
             for name, _, start, end in self._examples
         ]
-        self._rows = range(rank(), len(self._plans), processes())
-        own = [self._plans[row] for row in self._rows]
+        self._rows = range(rank(), len(self.plans), processes())
+        own = [self.plans[row] for row in self._rows]
         place = self._decoding, device, config.workers, batch_size
-        self._pass = VideoPass(own, *place, keeps=bool(decoding)) if own else None
+        self._encodings = encodings
+        self._pass = VideoPass(own, *place, keeps=bool(decoding)) if own and not encodings else None
 
     def __len__(self) -> int:
-        return len(self._plans)
+        return len(self.plans)
 
     def predict(
         self,
@@ -77,11 +81,12 @@ class Scorer:
 
         An output that is not finite is an error if `strict`, and otherwise becomes NaN.
         """
+        logits_of = engine.classify if self._encodings else engine
 
         def network(clips: Tensor) -> Tensor:
             check_stop()
             directions = [clips, played_backwards(clips)] if backwards else [clips]
-            return torch.stack([engine(each) for each in directions], dim=1)
+            return torch.stack([logits_of(each.to(engine.device)) for each in directions], dim=1)
 
         shares = everyone(lambda: self._predict_own(network))
         found = {row: logits for share in shares for row, logits in share.items()}
@@ -97,16 +102,14 @@ class Scorer:
 
     def frames(self, row: int) -> Tensor:
         """uint8 [T, H, W, 3]: the central view of a video; of flow, each stack's first field."""
-        plan = replace(self._plans[row], clips=1, crops=1)
+        plan = replace(self.plans[row], clips=1, crops=1)
         return next(self._decoding(plan)).frames[:: max(plan.steps.flow_fields, 1)]
 
     def _predict_own(self, network: Callable[[Tensor], Tensor]) -> dict[int, np.ndarray]:
         """Each video's logits [directions, classes]."""
         found = {}
         with ProgressBar("scoring", len(self._rows)) as bar:
-            for row, views in zip(
-                self._rows, self._pass.run(network) if self._pass else (), strict=True
-            ):
+            for row, views in zip(self._rows, self._outputs(network), strict=True):
                 if isinstance(views, Failure):
                     self._skipped.add(views)
                 else:
@@ -114,3 +117,10 @@ class Scorer:
                     found[row] = self._info.task.average(views, self._average).numpy()
                 bar.advance(1)
         return found
+
+    def _outputs(self, network: Callable[[Tensor], Tensor]) -> Iterator[Tensor | Failure]:
+        if self._pass:
+            yield from self._pass.run(network)
+        elif self._encodings:
+            for views in (self._encodings[self.plans[row]] for row in self._rows):
+                yield views if isinstance(views, Failure) else network(views).cpu()

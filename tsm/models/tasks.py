@@ -18,6 +18,11 @@ class Task:
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return cross_entropy(logits, targets, label_smoothing=smoothing)
 
+    def distillation_loss(self, logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """Against a teacher's logits. The square keeps the gradient's size at any temperature."""
+        targets = self.probabilities(teacher / temperature)
+        return temperature**2 * self.loss(logits / temperature, targets, 0)
+
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 

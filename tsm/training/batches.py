@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
 from tsm.config import TrainConfig
-from tsm.data.batch import Batch
 from tsm.data.dataset import VideoDataset
 from tsm.data.loader import Loader
 from tsm.data.plans import Plan
 from tsm.data.skipping import Failure, Skipped
 from tsm.data.workers import default_workers
 from tsm.distributed import processes, rank
+from tsm.training.features import TrainingFeatures
 
 
 def training_batches(
@@ -25,9 +26,11 @@ def training_batches(
     skipped: Skipped,
     first_epoch: int = 1,
     steps_done: int = 0,
-) -> Iterator[Batch | None]:
-    """All epochs in one pass, so that the workers start on the next before this one has ended.
+    features: TrainingFeatures | None = None,
+) -> Iterator[Any]:
+    """Batches of pixels, or else of `features`; None for one of which nothing could be read.
 
+    All epochs in one pass, so that the workers start on the next before this one has ended.
     Whole steps only: a few leftover clips would give BatchNorm wild statistics. The processes
     share out the clips that a single one would take in a step as large as theirs together.
     """
@@ -40,11 +43,16 @@ def training_batches(
                 for indices in BatchSampler(step[rank() :: processes()], batch_size, True):
                     yield [dataset._plan(index, epoch) for index in indices]
 
-    if workers is None:
+    if workers is None and not features:
         batches = len(epochs) * (len(dataset) // step_size) * settings.accumulate
         workers = default_workers(batches, batch_size * dataset._steps.clip_bytes)
     remaining = islice(plans(), steps_done * settings.accumulate, None)
-    for batch, outcomes in Loader(remaining, dataset._decoding, device, workers, refill=True):
+    loaded: Iterable[Any] = (
+        features.load(remaining)
+        if features
+        else Loader(remaining, dataset._decoding, device, workers or 0, refill=True)
+    )
+    for batch, outcomes in loaded:
         for failure in outcomes:
             if isinstance(failure, Failure):
                 skipped.add(failure)

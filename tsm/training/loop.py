@@ -1,13 +1,14 @@
 """The training loop."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tsm.config import Config, TrainConfig
-from tsm.data.batch import Batch, BatchTransform
+from tsm.data.batch import BatchTransform
 from tsm.data.dataset import VideoDataset
 from tsm.data.skipping import Skipped
 from tsm.data.workers import explaining_deaths
@@ -19,10 +20,12 @@ from tsm.inference.engine import Engine
 from tsm.progress import ProgressBar, say
 from tsm.stopwatch import WAITING, Stopwatch, phase
 from tsm.training.batches import training_batches
+from tsm.training.features import TrainingFeatures
 from tsm.training.record import Record
 from tsm.training.run_folder import CHECKPOINT_FILE
 from tsm.training.step import TrainingStep
 from tsm.training.stopping import deferred_signals, explaining_batch_norm
+from tsm.training.teacher import Teacher
 from tsm.training.waiting import TRAINING, VALIDATION, WaitMeter
 from tsm.video.video import PREPARED_SUFFIX
 
@@ -31,7 +34,7 @@ FEED_FASTER = "Give it more CPUs and --data.workers, a local disk, or smaller fr
 # Checking that the loss is finite waits for the GPU, so not every step does.
 CHECK_STEPS = 100
 
-Step = tuple[list[Batch], bool]
+Step = tuple[list[Sized], bool]
 """Its batches, and whether a checkpoint is due before it."""
 
 
@@ -48,8 +51,13 @@ class Loop:
         config: Config,
         record: Record,
         stopwatch: Stopwatch,
+        features: TrainingFeatures | None,
+        teacher: Teacher | None,
     ) -> None:
-        self._validation, self._transform = validation, transform
+        self._validation = validation
+        self._transform: Callable[[Any], tuple[Tensor, Tensor]] = (
+            features.collate if features else transform
+        )
         self._skipped, self._record = skipped, record
         self._absent_classes: list[str] = []
         self._settings = settings = fitted_settings(config.train, len(dataset), processes())
@@ -58,19 +66,21 @@ class Loop:
         self._clips = self._steps * own_clips
         device, all_steps = transform.device, settings.epochs * self._steps
         self._step = TrainingStep(
-            model, settings, device, all_steps, len(dataset.classes), record.info.task
+            model, settings, device, all_steps, len(dataset.classes), record.info.task, teacher
         )
         say(f"{own_clips * processes()} clips a step; peak learning rate {settings.lr:g}")
         if (record.out / CHECKPOINT_FILE).exists():
             record.resume(self._step)
             say(f"Resuming after {record.epoch - 1} epoch(s) and {record.steps} step(s).")
         self._epochs = range(record.epoch, settings.epochs + 1)
+        position = record.epoch, record.steps
         self._batches = training_batches(
-            dataset, settings, config.data.workers, device, skipped, record.epoch, record.steps
+            dataset, settings, config.data.workers, device, skipped, *position, features
         )
         is_decoded = dataset.paths[0].suffix == PREPARED_SUFFIX or dataset._decoding.cache
         self._stopwatch = stopwatch
-        self._wait = WaitMeter(device, stopwatch, FEED_FASTER if is_decoded else DECODE_ONCE)
+        advice = FEED_FASTER if is_decoded else DECODE_ONCE
+        self._wait = WaitMeter(device, stopwatch, "" if features else advice)
 
     def run(self) -> None:
         with deferred_signals() as check_stop, explaining_deaths(), explaining_batch_norm():
@@ -85,7 +95,7 @@ class Loop:
 
     def _in_lockstep(self, check_stop: Callable[[], None]) -> Iterator[Step]:
         """If one process could read no batch of a step, all leave the step out."""
-        batches: list[Batch] = []
+        batches: list[Sized] = []
 
         def fetch() -> tuple[bool, bool]:
             check_stop()

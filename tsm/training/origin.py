@@ -13,10 +13,12 @@ from tsm.config import Config
 from tsm.data.catalog.listing import Catalog, Example
 from tsm.errors import TSMError
 from tsm.progress import some
+from tsm.training.teacher import teacher_digest
 
 MAY_CHANGE = (
     *("device", "data.root", "data.workers", "data.max_unreadable", "data.cache", "data.cache_gb"),
     *("train.checkpoint_seconds", "eval.crops", "eval.clips", "eval.size", "eval.iou"),
+    "train.teacher",  # whose content counts, and not its place
 )
 
 
@@ -30,6 +32,7 @@ def describe_origin(config: Config, catalog: Catalog, processes: int) -> dict[st
     return {
         **fixed_settings(config),
         "the number of processes": processes,
+        **({"the teacher": teacher_digest(teacher)} if (teacher := config.train.teacher) else {}),
         "the list of classes": _digest(catalog.classes, "names"),
         **{name: _digest(rows, "videos") for name, rows in lists.items()},
     }

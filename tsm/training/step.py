@@ -1,5 +1,6 @@
 """One step of training."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +17,17 @@ from tsm.models.tasks import ONE_CLASS, Task
 from tsm.training.optimizer import make_optimizer, make_schedule
 
 
+class _AfterBackbone(nn.Module):
+    """A module, since DDP shares only the gradients of what goes through a `forward`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.model.classify(features.flatten(0, 1))
+
+
 class TrainingStep:
     """Trains `model` on a batch and returns the loss. The schedule lasts `steps` updates."""
 
@@ -27,9 +39,12 @@ class TrainingStep:
         steps: int,
         num_classes: int | None = None,
         task: Task = ONE_CLASS,
+        teacher: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self._model, self._config, self._task = model, config, task
-        self._parallel: Any = parallel(model)
+        self._teacher = teacher
+        self._network = _AfterBackbone(model) if config.on_features else model
+        self._parallel: Any = parallel(self._network)
         self._dtype = choose_dtype(config.precision, device)
         kinds = (v2.MixUp, config.mixup), (v2.CutMix, config.cutmix)
         mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
@@ -47,11 +62,15 @@ class TrainingStep:
         if self._mix:
             clips, labels = self._mix(Video(clips), labels)
             clips = clips.as_subclass(Tensor)
-        may_sync = part == parts or self._parallel is self._model
+        taught = self._teacher(clips) if self._teacher else None  # first, which saves memory
+        may_sync = part == parts or self._parallel is self._network
         with nullcontext() if may_sync else self._parallel.no_sync():
             with torch.autocast(clips.device.type, self._dtype, self._dtype != torch.float32):
                 logits = self._parallel(clips).float()
             loss = self._task.loss(logits, labels, self._config.label_smoothing)
+            if taught is not None:
+                soft = self._task.distillation_loss(logits, taught, self._config.temperature)
+                loss = loss.lerp(soft, self._config.teacher_weight)
             self.scaler.scale(loss / parts if parts > 1 else loss).backward()
         if part == parts:
             self._update()

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tsm.checkpoints.model_file import MODEL_FILE, load_model
+from tsm.checkpoints.model_file import MODEL_FILE, load_model, save_model
 from tsm.checkpoints.own_model import describe, recipe_description
 from tsm.config import CONFIG_FILE, Config, ConfigSource, EvalConfig
 from tsm.data.catalog.listing import Catalog
@@ -30,12 +30,15 @@ from tsm.stopwatch import Stopwatch, describe_seconds, phase, timing
 from tsm.training import run_folder
 from tsm.training.caching import require_cache_outside, use_cache
 from tsm.training.conclusion import conclude
+from tsm.training.features import TrainingFeatures, require_fixed_features
 from tsm.training.loop import Loop
 from tsm.training.network import build_network, resolve_config, settings_of, start_training
 from tsm.training.origin import describe_origin, pack_videos
+from tsm.training.precise_norms import refine_norms
 from tsm.training.record import Record
 from tsm.training.splits import check_learnable, new_splits, resumed_splits
 from tsm.training.stopping import resumable
+from tsm.training.teacher import Teacher
 
 LESS_MEMORY = "start a new run with half the --train.batch_size and twice the --train.accumulate"
 
@@ -91,6 +94,8 @@ def train_on(
     ignored = {} if model is None else settings_of(model)
     device = join(config.device)
     require_cache_outside(folder, config)
+    if config.train.on_features:
+        require_fixed_features(config, model)
     with (
         timing() as stopwatch,
         run_folder.open_run(folder, config, resume, ignored),
@@ -127,18 +132,26 @@ def _fit(
     _announce(model, catalog, config, device)
     recipe = replace(config, data=settled(catalog, config.data))
     dataset = recipe_dataset(catalog, "train", recipe, augment=True)
-    is_cached = use_cache(dataset, catalog, recipe, device, was_cached)
     info = describe(model, catalog.classes, **recipe_description(model, recipe))
     steps = replace(info.preprocessing, average=config.eval.average or "logits")
+    settings, features = config.train, None
+    teacher = (
+        Teacher(path, info, device, settings.precision) if (path := settings.teacher) else None
+    )
+    if settings.on_features:
+        features = TrainingFeatures(catalog, steps, recipe.data, device)
+        is_cached = bool(config.data.cache)
+    else:
+        is_cached = use_cache(dataset, catalog, recipe, device, was_cached)
     info = replace(info, preprocessing=steps, clip_seconds=typical_duration(dataset))
 
     def scorer(split: str, protocol: EvalConfig, decoding: Decoding | None = None) -> Scorer | None:
         if split not in catalog.splits:
             return None
-        place, batch_size = (catalog, split, info), config.train.batch_size
-        return Scorer(*place, protocol, recipe.data, device, batch_size, skipped, decoding)
+        place, inputs = (catalog, split, info), (decoding, features.encodings if features else None)
+        return Scorer(*place, protocol, recipe.data, device, settings.batch_size, skipped, *inputs)
 
-    # The final scores come from the videos themselves, as those of `tsm evaluate` do.
+    # The final scores never come from cached JPEGs, so they are those of `tsm evaluate`.
     final = scorer(split := "test" if "test" in catalog.splits else "val", config.eval)
     validation = scorer("val", EvalConfig(clips=1), dataset._decoding)
     transform = steps.transform(device)
@@ -149,13 +162,21 @@ def _fit(
         say(f"An epoch draws {len(dataset)} windows of {info.clip_seconds:g} s.")
     origin = describe_origin(config, catalog, processes())
     record = Record(out, info, origin, pack_videos(catalog), device)
-    loop = Loop(model, dataset, validation or None, transform, skipped, config, record, stopwatch)
+    inputs = dataset, validation or None, transform, skipped
+    loop = Loop(model, *inputs, config, record, stopwatch, features, teacher)
     record.metrics["cached"] = is_cached
     first_only(lambda: run_folder.write_config(out, config))  # resuming may have changed some
+    if features:  # only now, as a resumed backbone has its weights from the checkpoint
+        scored = [plan for each in (validation, final) if each for plan in each.plans]
+        with phase("caching"):
+            features.fill(model, dataset, scored, settings)
     loop.run()
     with phase("scoring"):
         del loop, validation  # and their workers
         load_model(out, model)
+        if settings.precise_bn:
+            refine_norms(model, dataset, transform, skipped, config)
+            first_only(lambda: save_model(out / MODEL_FILE, model, info))
         say(f"Saved epoch {record.metrics['saved_epoch']} as {out / MODEL_FILE}")
         engine = Engine(model, config.train.precision)
         subject = Subject(model, engine, info, catalog, split, recipe.data, skipped)
