@@ -158,3 +158,10 @@ def test_the_program_ends_with_its_status_its_output_and_nothing_left(folder, tm
     assert result.returncode == 1 and result.stdout.startswith("data/blue/s0.mp4: ")
     assert [line[:6] for line in result.stderr.splitlines()] == ["error:"] * 2
     assert not list(tmp_path.glob("*tsm*"))
+
+
+def test_a_mistyped_flag_does_not_show_a_webhooks_path(capsys):
+    with pytest.raises(SystemExit):
+        main(["watch", "m", "a.mp4", "--webhok", "https://chat.example/hooks/T1/secret"])
+    error = capsys.readouterr().err
+    assert "--webhok" in error and "secret" not in error

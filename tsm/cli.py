@@ -41,14 +41,15 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Leaves out the usage, which would bury the message under every setting."""
-        self.exit(2, f"error: {masked(message)}\nRun `{self.prog} --help` for the options.\n")
+        message = re.sub(r"(://[^/\s]*/)\S+", r"\1***", masked(message))  # a webhook's is secret
+        self.exit(2, f"error: {message}\nRun `{self.prog} --help` for the options.\n")
 
 
 def launch() -> NoReturn:
     """The program. It skips taking the interpreter apart, which with torch lasts over a second."""
     status = main()
     atexit._run_exitfuncs()
-    for stream in sys.stdout, sys.stderr:
+    for stream in filter(None, [sys.stdout, sys.stderr]):  # one that is closed is None
         with suppress(BrokenPipeError):
             stream.flush()
     os._exit(status)
