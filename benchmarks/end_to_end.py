@@ -65,6 +65,7 @@ class Bench:
     folder: Path
     baseline: Path | None
     scale: float
+    decoder: str
     flags: list[str]
     peak: float = 0.0
     """The MiB that the last process took."""
@@ -85,7 +86,8 @@ class Bench:
         return time.perf_counter() - start
 
     def tsm(self, *arguments: object, checkout: Path | None = None) -> float:
-        return self.run("-m", "tsm", *arguments, checkout=checkout)
+        more = () if checkout or arguments[0] == "predict" else ("--data.decoder", self.decoder)
+        return self.run("-m", "tsm", *arguments, *more, checkout=checkout)
 
     def train(self, data: Path, name: str, *more: str, checkout: Path | None = None) -> float:
         flags = "--model.pretrained", "false", "--out", self.folder / name, *self.flags, *more
@@ -189,13 +191,14 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--baseline", type=Path, help="A checkout to prepare and train with too.")
     parser.add_argument("--scale", type=float, default=1, help="Of all lengths and counts.")
+    parser.add_argument("--decoder", choices=["pyav", "nvdec"], default="pyav")
     args, flags = parser.parse_known_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)}")
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
         encode(args.clip, Path(scratch, "seed.mp4"), 10)
-        bench = Bench(Path(scratch), args.baseline, args.scale, flags)
+        bench = Bench(Path(scratch), args.baseline, args.scale, args.decoder, flags)
         print(f"{allowed_cpus()} CPUs, PyAV {av.__version__}", flush=True)
         for part in args.parts or PARTS:
             missed |= report(part, PARTS[part](bench))

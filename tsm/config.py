@@ -49,7 +49,7 @@ LABEL_STUDIO_RATE = 24.0  # frames a second, unless its project sets another
 COLUMN_ROLES = "path", "label", "start", "end", "split", "group"
 
 Average = Literal["logits", "probabilities"]
-Decoder = Literal["pyav", "decord"]
+Decoder = Literal["pyav", "decord", "nvdec"]
 Fit = Literal["crop", "pad", "stretch"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Sampling = Literal["uniform", "dense"]
@@ -214,7 +214,7 @@ class DataConfig:
     cache_gb: float = 50.0
     """The most gigabytes that the cache may take."""
     decoder: Decoder = "pyav"
-    """The library that decodes video."""
+    """What decodes video. `nvdec` is PyAV with the GPU's help, for long HD recordings."""
     workers: int | None = None
     """Processes that decode. By default it follows the CPUs that this process may use."""
 

@@ -2,6 +2,8 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -59,7 +61,7 @@ def test_a_killed_worker_is_explained():
         list(map_unordered(signal.raise_signal, [signal.SIGKILL] * 2, workers=1))
 
 
-def count_to(number):
+def count_to(reader, number):
     yield from range(1, number + 1)
     if number == 4:
         raise KeyError(number)
@@ -67,20 +69,9 @@ def count_to(number):
 
 def test_threads_keep_the_order_pass_errors_on_and_end_when_left():
     before = set(threading.enumerate())
-    assert list(in_threads(count_to, [3, 0, 5, 1], threads=2, ahead=1)) == [
-        1,
-        2,
-        3,
-        1,
-        2,
-        3,
-        4,
-        5,
-        1,
-    ]
+    counted = partial(in_threads, count_to, nullcontext, threads=2, ahead=1)
+    assert list(counted([3, 0, 5, 1])) == [1, 2, 3, 1, 2, 3, 4, 5, 1]
     with pytest.raises(KeyError):
-        list(in_threads(count_to, [4, 10**9], threads=2, ahead=1))
-    next(in_threads(count_to, [10**9] * 3, threads=2, ahead=1))
-    for thread in set(threading.enumerate()) - before:
-        thread.join(10)
-        assert not thread.is_alive()
+        list(counted([4, 10**9]))
+    next(counted([10**9] * 5))
+    assert set(threading.enumerate()) <= before

@@ -68,7 +68,7 @@ def test_scores_are_the_probabilities_behind_the_segments(colours, video):
 
 def test_threads_share_a_recording_without_changing_a_frame(colours, video, monkeypatch):
     expected = colours.scores(video)[1]
-    monkeypatch.setattr(loader, "STRETCH_FRAMES", (1, 1))
+    monkeypatch.setattr(loader, "STRETCH_FRAMES", 1)
     monkeypatch.setattr(loader, "threads_for", lambda share, workers: 5)
     assert np.array_equal(colours.scores(video)[1], expected)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 
-from tests.video.numbered_videos import assert_shows, cell_colours, grid, picture
+from tests.video.numbered_videos import assert_shows, cell_colours, grid, picture, write_video
 from tsm.video.readers import open_video
 from tsm.video.rgb import to_rgb
 
@@ -85,3 +85,9 @@ def test_yuv_that_is_tagged_as_rgb():
     frame = av.VideoFrame.from_ndarray(picture(5)).reformat(format="yuv420p")
     frame.colorspace = 0
     assert_shows([to_rgb(frame, VideoReformatter())], [5])
+
+
+def test_a_shrunk_frame_is_as_bright_as_the_whole_one(tmp_path):
+    video = open_video(write_video(tmp_path / "v.mp4", [5], draw=lambda n: picture(n, 360, 644)))
+    ((_, small),) = video.pictures([0], 90)
+    assert small.mean((0, 1)) == pytest.approx(video.read([0]).numpy().mean((0, 1, 2)), abs=0.5)

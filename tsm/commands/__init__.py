@@ -50,6 +50,7 @@ def load_recognizer(arguments: Namespace) -> "Recognizer":
         arguments.MODEL, device, precision, {}, arguments.get("model.fused", True)
     )
     recognizer.clip_seconds = arguments.get("clip_seconds", recognizer.clip_seconds)
+    recognizer.decoder = arguments.get("data.decoder", recognizer.decoder)
     if (name := arguments.get("data.background", recognizer.background)) != recognizer.background:
         require(name in recognizer.classes, "data.background", name, "one of the model's classes")
         recognizer.background = name
@@ -69,13 +70,18 @@ def add_data_flags(parser: ArgumentParser) -> None:
     parser.add_class_arguments(DataConfig, "data", as_group=False, instantiate=False, skip=others)
 
 
+def add_decoder_flag(parser: ArgumentParser) -> None:
+    text = "What decodes video. nvdec is PyAV with the GPU's help, for long HD recordings."
+    parser.add_argument("--data.decoder", type=Decoder, help=text)
+
+
 def add_scoring_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add_data_arguments(parser)
     add = parser.add_argument
     add("--skip_unreadable", action="store_true", help="Leave out and count videos that fail.")
     add("--json", action="store_true", help="Print JSON.")
-    add("--data.decoder", type=Decoder, help="The library that decodes video.")
+    add_decoder_flag(parser)
     add("--config", metavar="NAME_OR_FILE", help="A recipe, for its eval and data settings.")
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, load_recognizer
+from tsm.commands import add_decoder_flag, add_model_arguments, load_recognizer
 from tsm.files import new_file
 
 
@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", required=True, metavar="FILE", help="A new .npz file.")
     add("--per", type=Literal["video", "clip", "frame"], help="What a row is; by default a clip.")
     add("--clip_seconds", type=float, metavar="S", help="A clip; by default as in training.")
+    add_decoder_flag(parser)
 
 
 def run(arguments: Namespace) -> int:

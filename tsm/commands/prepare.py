@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_data_arguments
+from tsm.commands import add_data_arguments, add_decoder_flag
 from tsm.config import QUALITY, SHORT_SIDE
 
 
@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--quality", type=int, default=QUALITY, metavar="Q", help="JPEG's, to 100.")
     parser.add_argument("--fps", type=float, help="Store only this many frames a second.")
+    add_decoder_flag(parser)
 
 
 def run(arguments: Namespace) -> int:

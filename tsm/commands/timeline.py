@@ -2,7 +2,7 @@
 
 from jsonargparse import ArgumentParser, Namespace
 
-from tsm.commands import add_model_arguments, load_recognizer, report
+from tsm.commands import add_decoder_flag, add_model_arguments, load_recognizer, report
 from tsm.errors import TSMError
 from tsm.files import new_file
 from tsm.onnx_extra import is_onnx
@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--clip_seconds", type=float, metavar="S", help="The window; by default as in training.")
     add("--data.background", type=str, metavar="CLASS", help="The class that is never an event.")
     add("--json", action="store_true", help="Print JSON, a line a video.")
+    add_decoder_flag(parser)
 
 
 def run(arguments: Namespace) -> int:

@@ -20,11 +20,9 @@ from tsm.data.workers import start_steadfast, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import scratch_folder
 from tsm.video.readers import open_reader
-from tsm.video.threads import in_threads
 from tsm.video.video import Video
 
-# A shorter stretch would not repay opening the file. A longer one would wait in memory.
-STRETCH_FRAMES = 8, 32
+STRETCH_FRAMES, MAX_WAITING = 8, 64  # of a thread
 
 
 class Decoding:
@@ -125,10 +123,11 @@ def load_recording(
     video: Video, numbers: list[int], steps: Preprocessing, device: torch.device
 ) -> Iterator[Batch]:
     """The frames at ascending `numbers`, each as a clip. Threads share them out at key frames."""
-    threads, (fewest, most) = threads_for(1, None), STRETCH_FRAMES
-    # Several turns for each thread, so that they end together.
-    length = min(max(len(numbers) // (8 * threads), fewest), most)
-    plans = (Stretch(video, steps, numbers=part) for part in video.stretches(numbers, length))
-    clips = in_threads(Decoding(shares=False), plans, threads, ahead=2 * most)
-    while batch := list(islice(clips, fewest)):
+
+    def cut(reader: Video, part: list[int]) -> Iterator[Clip]:
+        return Stretch(reader, steps, numbers=part).cut(reader)
+
+    video.threads = threads_for(1, None)
+    clips = video.share_out(cut, numbers, STRETCH_FRAMES, MAX_WAITING)
+    while batch := list(islice(clips, STRETCH_FRAMES)):
         yield pack(batch, pinned=device.type == "cuda")

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from tsm.config import QUALITY, SHORT_SIDE, ConfigSource, load_config
+from tsm.config import QUALITY, SHORT_SIDE, ConfigSource, Decoder, load_config
 from tsm.data.catalog.listing import Catalog, prepared_name
 from tsm.data.catalog.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
 from tsm.data.catalog.sources import read_catalog
-from tsm.data.workers import map_unordered, threads_for
+from tsm.data.workers import map_unordered, map_videos, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, locked, remove_leftovers
 from tsm.progress import ProgressBar, say
@@ -51,7 +51,7 @@ def prepare(
         raise TSMError(f"{out} would become part of {data}; choose an OUT outside it")
     catalog, failures = read_catalog(data, settings), []
     with locked(out):
-        job = Preparation(catalog, out, encoding, settings.workers)
+        job = Preparation(catalog, out, encoding, settings.workers, settings.decoder)
         if not job.up_to_date and not any(job.pending.values()):
             raise TSMError(
                 f"none of the videos of {data} is there; --data.root says where they lie"
@@ -76,12 +76,19 @@ class Preparation:
     """Finds what `out` lacks of `catalog`, which `run` then writes."""
 
     def __init__(
-        self, catalog: Catalog, out: Path, encoding: Encoding, workers: int | None
+        self,
+        catalog: Catalog,
+        out: Path,
+        encoding: Encoding,
+        workers: int | None,
+        decoder: Decoder = "pyav",
     ) -> None:
         _check_destination(out)
         if catalog.prepared and out.resolve() == catalog.root.resolve():
             raise TSMError(f"{out} cannot be prepared from itself; choose another OUT")
         self._catalog, self._out, self._encoding, self._workers = catalog, out, encoding, workers
+        # decord refuses many files that can be prepared.
+        self._decoder: Decoder = "pyav" if decoder == "decord" else decoder
         names = catalog.names()
         sizes = dict(map_unordered(self._stale_bytes, names, workers, chunk=256))
         self.pending = {name: size for name in names if (size := sizes[name]) is not None}
@@ -111,9 +118,7 @@ class Preparation:
         """Yields once for each pending video: None, or why it could not be read."""
         write_manifest(self._out, self._catalog, complete=False)
         remove_leftovers(self._out.rglob(PARTIAL_FILES))
-        # The largest first, so that no core is left alone with one at the end.
-        names = sorted(self.pending, key=self.pending.__getitem__, reverse=True)
-        for _, error in map_unordered(self._write, names, self._workers):
+        for _, error in map_videos(self._write, self.pending, self._workers, self._decoder):
             yield error
         write_manifest(self._out, self._catalog, complete=True)
 
@@ -127,7 +132,7 @@ class Preparation:
 
     def _probe(self, name: str) -> float:
         try:
-            with open_video(self._catalog.path_of(name)) as video:
+            with open_video(self._catalog.path_of(name), decoder=self._decoder) as video:
                 _refuse_flow(video)
                 stored = np.unique(self._encoding.stand_ins(video))
                 some = stored[np.linspace(0, len(stored) - 1, PROBED_FRAMES).astype(int)]
@@ -140,7 +145,7 @@ class Preparation:
         source, target = self._catalog.path_of(name), self._out / prepared_name(name)
         stamp = _stamp(source)
         try:
-            with open_video(source) as video:
+            with open_video(source, decoder=self._decoder) as video:
                 _refuse_flow(video)
                 video.threads = threads_for(self.pending[name] / self._bytes, self._workers)
                 write_prepared(target, video, self._encoding, stamp)

@@ -11,7 +11,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from tsm.config import Decoder
 from tsm.errors import TSMError
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_WORKERS = 16
 # Two are queued for each; the third stands for those in use and for larger frames.
 BATCHES_A_WORKER = 3
+GPU_BYTES = 10**7  # about 20 s of HD video, which repays starting the GPU's decoders
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 SHARED_MEMORY = Path("/dev/shm")
 ENLARGE = "enlarge it, in Docker with --shm-size 8g"
@@ -156,9 +158,20 @@ def map_unordered(
             yield from results
 
 
+def map_videos(
+    work: Callable[[Item], Result], sizes: Mapping[Item, int], workers: int | None, decoder: Decoder
+) -> Iterator[tuple[Item, Result]]:
+    """The largest first, so that no core is left alone with one at the end."""
+    videos = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    own = sum(size >= GPU_BYTES for size in sizes.values()) if decoder == "nvdec" else 0
+    yield from map_unordered(work, videos[:own], 0)  # as no worker reaches the GPU
+    yield from map_unordered(work, videos[own:], workers)
+
+
 def threads_for(share: float, workers: int | None) -> int:
     """For a worker's video that is this share of all the work, so that it does not finish last."""
     cpus = min(allowed_cpus(), MAX_DEFAULT_WORKERS) if workers is None else workers
+    share = share if get_worker_info() else 1  # the main process takes one video at a time
     return max(min(round(2 * share * cpus), cpus), 1)
 
 

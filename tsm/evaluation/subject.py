@@ -66,7 +66,9 @@ class Subject:
     def tracks(self, mode: Mode) -> list[Track]:
         check_labels(self.catalog, self.split, self.info.classes, self.config)
         recordings = recordings_of(self.catalog, self.split, self.info.background)
-        return run_along(recordings, self.engine, self.info, mode, self.skipped)
+        return run_along(
+            recordings, self.engine, self.info, mode, self.config.decoder, self.skipped
+        )
 
 
 def open_subject(

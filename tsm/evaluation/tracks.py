@@ -8,6 +8,7 @@ import numpy as np
 
 from tsm.checkpoints.model_file import ModelInfo
 from tsm.checkpoints.thresholds import Mode
+from tsm.config import Decoder
 from tsm.data.catalog.listing import Example
 from tsm.data.recordings import Recording
 from tsm.data.skipping import Skipped
@@ -53,7 +54,12 @@ class Verdict(NamedTuple):
 
 
 def run_along(
-    recordings: Sequence[Recording], engine: Engine, info: ModelInfo, mode: Mode, skipped: Skipped
+    recordings: Sequence[Recording],
+    engine: Engine,
+    info: ModelInfo,
+    mode: Mode,
+    decoder: Decoder,
+    skipped: Skipped,
 ) -> list[Track]:
     steps, seconds = info.preprocessing, info.clip_seconds
     steps.require_rgb()
@@ -62,8 +68,8 @@ def run_along(
     def series_of(recording: Recording) -> Series:
         _, path, start, end, _ = recording
         if mode == "live":
-            return live_series(path, (start, end), Stream(engine, info))
-        windows = Windows(path, steps, seconds, engine.device, (start, end))
+            return live_series(path, (start, end), Stream(engine, info), decoder)
+        windows = Windows(path, steps, seconds, engine.device, (start, end), decoder)
         return recorded_series(windows, engine, info.task)
 
     def own_share() -> list[Track]:

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import ModelInfo, load_model
 from tsm.checkpoints.own_model import describe, unwrapped
-from tsm.config import LABEL_STUDIO_RATE, Precision, require, require_choice, require_within
+from tsm.config import (
+    LABEL_STUDIO_RATE,
+    Decoder,
+    Precision,
+    require,
+    require_choice,
+    require_within,
+)
 from tsm.data.catalog.unlabelled import Span, videos_in
 from tsm.device import choose_device, place
 from tsm.errors import ArgumentError, TSMError, VideoError
@@ -44,7 +51,7 @@ class Recognizer:
     """Labels videos. `model` is the plain float32 module; `classes` names its outputs.
 
     `clip_seconds` is the time that a clip spans in streams and long videos, and `background` the
-    class that is never an event. Both may be changed.
+    class that is never an event. `decoder` reads long videos. All three may be changed.
     """
 
     def __init__(
@@ -58,6 +65,7 @@ class Recognizer:
         self._steps, self._task = info.preprocessing, info.task
         self.classes, self.clip_seconds = info.classes, info.clip_seconds
         self.background = info.background
+        self.decoder: Decoder = "pyav"
         self._last_engine = model if isinstance(model, Engine) else Engine(model, precision)
 
     @property
@@ -256,7 +264,7 @@ class Recognizer:
 
     def _windows(self, video: File, engine: Engine) -> Windows:
         self._steps.require_rgb()
-        return Windows(video, self._steps, self._seconds(), engine.device)
+        return Windows(video, self._steps, self._seconds(), engine.device, decoder=self.decoder)
 
     def _seconds(self) -> float:
         if self.clip_seconds is None:

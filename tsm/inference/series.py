@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tsm.config import Decoder
 from tsm.data.loader import load_recording
 from tsm.data.plans import LOST
 from tsm.inference.engine import Engine
@@ -56,9 +57,11 @@ def recorded_series(windows: Windows, engine: Engine, task: Task) -> Series:
     return Series(windows.edges, rows, (windows.length - 1) * np.diff(windows.edges[:2]).item())
 
 
-def live_series(path: str | PathLike[str], span: tuple[float, float], stream: Stream) -> Series:
+def live_series(
+    path: str | PathLike[str], span: tuple[float, float], stream: Stream, decoder: Decoder = "pyav"
+) -> Series:
     """The steps that `stream` takes as the video plays, each dated to the middle of its clip."""
-    (video, times, _), pace = open_timed(path), Pace(stream.interval)
+    (video, times, _), pace = open_timed(path, decoder), Pace(stream.interval)
     numbers = [n for n in video.frames_between(*span) if pace.admits(times[n].item())]
     steps, rows = stream._info.preprocessing, []
     for batch in load_recording(video, numbers, steps, stream._engine.device):

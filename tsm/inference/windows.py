@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tsm.config import Decoder
 from tsm.data.loader import load_recording
 from tsm.data.plans import LOST
 from tsm.data.preprocessing import Preprocessing
@@ -38,8 +39,9 @@ class Windows:
         clip_seconds: float,
         device: torch.device,
         span: tuple[float, float] | None = None,
+        decoder: Decoder = "pyav",
     ) -> None:
-        self.video, self.times, duration = open_timed(path)
+        self.video, self.times, duration = open_timed(path, decoder)
         self.steps, self.length, self._device = steps, steps.num_segments, device
         start, end = span or (0, duration)
         slots = self.length * max(1, (end - start) / clip_seconds)

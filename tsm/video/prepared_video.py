@@ -16,7 +16,6 @@ from tsm.config import require
 from tsm.errors import VideoError
 from tsm.files import writing
 from tsm.video.images import decode_image, encode_jpeg, shrunk_pixels
-from tsm.video.threads import in_threads
 from tsm.video.video import MAX_FRAMES, Pictures, Video, require_file
 
 VERSION = 1
@@ -53,18 +52,18 @@ class Encoding:
     ) -> Iterator[tuple[int, bytes]]:
         """In order, from `video.threads` threads."""
 
-        def encode(stretch: list[int]) -> Iterator[tuple[int, bytes]]:
-            for index, picture in video.pictures(stretch, self.short_side, skip_damage=skip_damage):
+        def encode(own: Video, stretch: list[int]) -> Iterator[tuple[int, bytes]]:
+            for index, picture in own.pictures(stretch, self.short_side, skip_damage=skip_damage):
                 try:
                     if picture is not None:
-                        yield index, encode_jpeg(picture, self.quality, video.threads > 1)
+                        yield (
+                            index,
+                            encode_jpeg(picture, self.quality, own is not video or own.threads > 1),
+                        )
                 except (OSError, ValueError) as error:
                     raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
 
-        wanted = np.unique(indices).tolist()
-        if video.threads == 1:
-            return encode(wanted)
-        return in_threads(encode, video.stretches(wanted, STRETCH), video.threads, MAX_WAITING)
+        return video.share_out(encode, np.unique(indices).tolist(), STRETCH, MAX_WAITING)
 
 
 def write_prepared(

@@ -1,12 +1,14 @@
 """The default reader: seeks by a packet index and decodes only what the wanted frames need."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from copy import copy
 from itertools import chain, count, islice
 from pathlib import Path
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.packet import PacketSideData, PktSideDataT
 from av.video.reformatter import VideoReformatter
 
@@ -22,8 +24,12 @@ from tsm.video.video_file import decode, open_stream, packets_of
 # How many packets a decoder commonly takes in after a frame's own, before it gives the frame.
 REORDER_DELAY = 4
 
+Frames = Generator[tuple[int, av.VideoFrame | None], None, None]
+
 
 class PyAVVideo(Video):
+    _cursor: "Cursor | None" = None
+
     def __init__(self, path: Path, index_folder: Path | None = None) -> None:
         super().__init__(path)
         index = self._index = cached_index(path, index_folder)
@@ -41,12 +47,18 @@ class PyAVVideo(Video):
         frames = sum(last - entry + 1 for entry, last in lasts.items())
         return frames * self._index.width * self._index.height
 
+    @contextmanager
+    def _kept_open(self, cursor: "Callable[[PyAVVideo], Cursor] | None" = None) -> Iterator[Video]:
+        twin = copy(self)
+        with closing((cursor or Cursor)(self)) as twin._cursor:
+            yield twin
+
     def _pictures(self, indices: list[int], short_side: int) -> Pictures:
         index, reformatter = self._index, VideoReformatter()
         size = shrunk_size(index.width, index.height, short_side)
         shapes = set()
-        with closing(_Cursor(self.path, index)) as cursor:
-            for number, frame in chain.from_iterable(map(cursor.frames, _runs(index, indices))):
+        with nullcontext(self._cursor) if self._cursor else closing(Cursor(self)) as cursor:
+            for number, frame in cursor.frames(indices):
                 if frame is None:
                     yield number, VideoError(f"{self.path}: the video is damaged at frame {number}")
                     continue
@@ -75,19 +87,27 @@ def _runs(index: PacketIndex, numbers: list[int]) -> list[deque[int]]:
     return runs
 
 
-class _Cursor:
-    """An open file and its decoder, for the length of one read."""
+class Cursor:
+    """A file and its decoder, which are open from the first read until `close`."""
 
-    def __init__(self, path: Path, index: PacketIndex) -> None:
-        self._path, self._index = path, index
-        self._file = ExitStack()
-        self._open()
+    _hardware: HWAccel | None = None
+
+    def __init__(self, video: PyAVVideo) -> None:
+        self._path, self._index = video.path, video._index
+        self._file, self._is_open = ExitStack(), False
 
     def close(self) -> None:
+        self._is_open = False
         self._file.close()
 
-    def frames(self, wanted: deque[int]) -> Iterator[tuple[int, av.VideoFrame | None]]:
-        """Empties the run `wanted`, and gives each number with its frame, or None if it is lost."""
+    def frames(self, numbers: list[int]) -> Frames:
+        """Each of the ascending `numbers` with its frame, or with None if that is lost."""
+        if not self._is_open:
+            self._open()
+        for run in _runs(self._index, numbers):
+            yield from self._run(run)
+
+    def _run(self, wanted: deque[int]) -> Frames:
         index = self._index
         if index.frame_packets[wanted[0]] == LOST:
             yield wanted.pop(), None
@@ -141,13 +161,14 @@ class _Cursor:
         return anchor != LOST
 
     def _open(self) -> None:
-        self._file.close()
-        opened = open_stream(self._path, strict=self._index.strict, by_table=self._index.by_table)
+        self.close()
+        strict, by_table = self._index.strict, self._index.by_table
+        opened = open_stream(self._path, strict=strict, by_table=by_table, hardware=self._hardware)
         self._container, self._stream = self._file.enter_context(opened)
         self._packets: Iterator[tuple[int, av.Packet]] = enumerate(
             packets_of(self._container, self._stream)
         )
-        self._next_packet = 0
+        self._next_packet, self._is_open = 0, True
 
     def _decode_from(
         self, key: int, wanted: frozenset[int]

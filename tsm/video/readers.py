@@ -5,15 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tsm.config import Decoder
-from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
+from tsm.config import Decoder, require_choice
+from tsm.errors import ArgumentTypeError, VideoError
 from tsm.video.video import PREPARED_SUFFIX, Video
 
 
 def open_video(path: str | os.PathLike[str], *, decoder: Decoder = "pyav") -> Video:
     """Open a local video file with `decoder`, a folder of numbered frames, or a prepared file."""
-    if decoder not in ("pyav", "decord"):
-        raise ArgumentError(f"decoder must be 'pyav' or 'decord', got {decoder!r}")
+    require_choice("decoder", decoder, Decoder)
     return open_reader(local_path(path), decoder)
 
 
@@ -54,6 +53,10 @@ def open_reader(path: Path, decoder: Decoder, index_folder: Path | None = None) 
             from tsm.video.decord_video import DecordVideo
 
             return DecordVideo(path, index_folder)
+        if decoder == "nvdec":
+            from tsm.video.nvdec_video import NvdecVideo
+
+            return NvdecVideo(path, index_folder)
         from tsm.video.pyav_video import PyAVVideo
 
         return PyAVVideo(path, index_folder)

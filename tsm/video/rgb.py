@@ -39,18 +39,29 @@ def to_rgb(
     """[H, W, 3]. `size` is a width and height before any turn. Keep one `reformatter` a stream."""
     width, height = size or (frame.width, frame.height)
     method = Interpolation.BICUBIC if width < frame.width else Interpolation.BILINEAR
-    if 2 * width <= frame.width:  # where a plain mean is as good, in a third of the time
-        method = Interpolation.AREA
     is_hdr = frame.color_trc in HDR_TRANSFERS
     pixels, matrix = "rgb48le" if is_hdr else "rgb24", _stand_in_matrix(frame)
+    source = frame
+    if 2 * width <= frame.width:  # where a plain mean is as good, in a third of the time
+        method = Interpolation.AREA
+        if frame.format.name in ("yuv420p", "yuvj420p"):  # and in half of that, plane by plane
+            source = reformatter.reformat(
+                frame, width, height, None, matrix, matrix, method, threads=1
+            )
     rgb = reformatter.reformat(
-        frame, width, height, pixels, matrix, interpolation=method, threads=1
+        source, width, height, pixels, matrix, interpolation=method, threads=1
     )
     picture = rgb.to_ndarray()
     if is_hdr:
         bands = np.split(picture, range(TONE_MAPPED_ROWS, height, TONE_MAPPED_ROWS))
         picture = np.concatenate([_tone_mapped(band, frame) for band in bands])
     return _upright(picture, frame)
+
+
+def planar(frame: av.VideoFrame, layout: str, reformatter: VideoReformatter) -> av.VideoFrame:
+    """A GPU's frame as the CPU would have decoded it. Any other layout converts differently."""
+    matrix = _stand_in_matrix(frame)
+    return reformatter.reformat(frame, None, None, layout, matrix, matrix, threads=1)
 
 
 def display_matrix(frame: av.VideoFrame) -> list[int]:

@@ -4,9 +4,8 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import groupby
 from numbers import Integral
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from tsm.errors import ArgumentError, ArgumentTypeError, VideoError
-from tsm.video.threads import in_threads
+from tsm.video.threads import Result, in_threads
 
 PREPARED_SUFFIX = ".frames"
 VIDEO_SUFFIXES = frozenset(
@@ -68,8 +67,8 @@ class Video(ABC):
         if self.threads == 1 or self.effort(indices) < THREADED_EFFORT:
             pictures = self.pictures(indices, MAX_PIXELS)
             return torch.from_numpy(np.stack([picture for _, picture in pictures]))
-        parts, read = self.stretches(indices, 1), partial(self.pictures, short_side=MAX_PIXELS)
-        frames = [picture for _, picture in in_threads(read, parts, self.threads, len(indices))]
+        shared = self.share_out(lambda v, part: v.pictures(part, MAX_PIXELS), indices, 1, 0)
+        frames = [picture for _, picture in shared]
         if len({frame.shape for frame in frames}) > 1:
             raise self._turns()
         return torch.from_numpy(np.stack(frames))
@@ -99,6 +98,26 @@ class Video(ABC):
                 if isinstance(picture, VideoError) and not skip_damage:
                     raise picture
                 yield index, None if isinstance(picture, VideoError) else picture
+
+    def share_out(
+        self,
+        work: "Callable[[Video, list[int]], Iterator[Result]]",
+        indices: list[int],
+        length: int,
+        ahead: int,
+    ) -> Iterator[Result]:
+        """In order, what `work` makes of a reader and each of the `stretches`, in `threads`.
+
+        Up to `ahead` results of a stretch wait in memory, or all of them if it is 0.
+        """
+        if self.threads == 1:
+            return work(self, indices)
+        stretches = self.stretches(indices, length)
+        return in_threads(work, self._kept_open, stretches, self.threads, ahead)
+
+    def _kept_open(self) -> "AbstractContextManager[Video]":
+        """A reader for one thread, which need not open the file for each read."""
+        return nullcontext(self)
 
     def stretches(self, indices: list[int], length: int) -> list[list[int]]:
         """Ascending `indices` in parts of at least `length`, which are cheap to read apart."""

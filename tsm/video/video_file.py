@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
@@ -28,7 +29,7 @@ ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ <
 
 @contextmanager
 def open_stream(
-    path: Path, *, strict: bool = True, by_table: bool = False
+    path: Path, *, strict: bool = True, by_table: bool = False, hardware: HWAccel | None = None
 ) -> Iterator[tuple[InputContainer, VideoStream]]:
     """Open the first video stream. An FFmpeg error inside the block becomes a `VideoError`.
 
@@ -43,7 +44,9 @@ def open_stream(
         **({"fflags": "+sortdts"} if by_table else {}),
     }
     try:
-        container = av.open(f"file:{path}", container_options=options, **ANY_METADATA)
+        container = av.open(
+            f"file:{path}", container_options=options, hwaccel=hardware, **ANY_METADATA
+        )
     except av.FFmpegError as error:
         cause = error.strerror if isinstance(error, OSError) else "not a video, or cut short"
         raise VideoError(f"{path}: {cause}") from error

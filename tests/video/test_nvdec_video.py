@@ -1,0 +1,143 @@
+import ctypes
+import logging
+
+import numpy as np
+import pytest
+import torch
+from av.video.reformatter import VideoReformatter
+
+from tests.video.numbered_videos import FIXTURES, damage, picture, write_video
+from tsm.cli import main
+from tsm.data.workers import GPU_BYTES, map_videos
+from tsm.errors import TSMError, VideoError
+from tsm.video import nvdec_video, pyav_video
+from tsm.video.readers import open_video
+from tsm.video.rgb import planar, to_rgb
+from tsm.video.video import MAX_PIXELS, has_video_suffix
+from tsm.video.video_file import open_stream
+
+ON_THE_GPU = [
+    ("libx264", "yuv420p", None),
+    ("libx264", "yuvj420p", (90, False)),
+    ("libx265", "yuv420p", None),
+    ("libx265", "yuv420p10le", (-90, True)),
+]
+
+
+@pytest.fixture(params=["without a GPU", pytest.param("cuda", marks=pytest.mark.gpu)])
+def helped(request, monkeypatch):
+    """The frames that came from the GPU. Without one, the CPU has to take over from the start."""
+    frames = []
+    monkeypatch.setattr(nvdec_video, "planar", lambda *a: frames.append(a[0].pts) or planar(*a))
+    for name, value in {"LEAST_PIXELS": 0, "LEAST_EFFORT": 0, "DECODERS": 2}.items():
+        monkeypatch.setattr(nvdec_video, name, value)
+    if request.param != "cuda":
+        driver = type("Driver", (), {"cuCtxSetCurrent": lambda context: 0})
+        monkeypatch.setattr(nvdec_video, "_driver", lambda: driver)
+        monkeypatch.setattr(nvdec_video, "_context", lambda gpu: None)
+        monkeypatch.setattr(
+            pyav_video, "open_stream", lambda *a, hardware, **k: open_stream(*a, **k)
+        )
+    return frames if request.param == "cuda" else None
+
+
+def shared_out(path, decoder, step=1):
+    def work(reader, part):
+        return reader.pictures(part, MAX_PIXELS, skip_damage=True)
+
+    try:
+        video = open_video(path, decoder=decoder)
+        return dict(video.share_out(work, list(range(0, len(video), step)), 5, 8))
+    except VideoError as error:
+        return {-1: str(error)}
+
+
+def assert_same_frames(path, step=1):
+    found, expected = (shared_out(path, decoder, step) for decoder in ("nvdec", "pyav"))
+    assert list(found) == list(expected), path
+    assert [n for n in found if not np.array_equal(found[n], expected[n])] == [], path
+
+
+def large(number):
+    return picture(number, 200, 264)
+
+
+@pytest.mark.parametrize(("codec", "layout", "turn"), ON_THE_GPU)
+def test_frames_equal_the_cpus_bit_for_bit(helped, tmp_path, codec, layout, turn):
+    path = write_video(tmp_path / "v.mp4", range(50), codec, draw=large, pix_fmt=layout, turn=turn)
+    assert_same_frames(path)
+    assert_same_frames(path, step=7)
+    assert helped is None or len(helped) == 50 + 8
+
+
+@pytest.mark.parametrize(
+    "name", ["bt601.mp4", "bt709_full_range.mp4", "bt2020c.mp4", "h264_10bit.mp4"]
+)
+def test_the_gpus_layout_turns_into_the_cpus_without_loss(name):
+    with open_stream(FIXTURES / name) as (container, stream):
+        frame = next(container.decode(stream))
+    layout, reformatter = frame.format.name, VideoReformatter()
+    interleaved = planar(frame, "p010le" if "10" in layout else "nv12", reformatter)
+    found = to_rgb(planar(interleaved, layout, reformatter), reformatter)
+    assert np.array_equal(found, to_rgb(frame, reformatter))
+
+
+def test_every_odd_file_gives_the_cpus_frames(helped):
+    for path in filter(lambda path: has_video_suffix(path.name), sorted(FIXTURES.iterdir())):
+        assert_same_frames(path, step=3)
+    assert helped is None or helped
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("helped", ["cuda"], indirect=True)
+def test_real_and_reported_files_give_the_cpus_frames(helped, external_data):
+    paths = [p for p in (external_data / "videos").rglob("*") if has_video_suffix(p.name)]
+    for path in paths:
+        assert_same_frames(path, step=3)
+    assert paths
+
+
+def test_the_cpu_takes_over_at_damage(helped, tmp_path, caplog):
+    path = write_video(tmp_path / "v.mp4", range(60), draw=large)
+    damage(path, path.stat().st_size // 2, b"\xff" * 200)
+    with caplog.at_level(logging.WARNING):
+        assert_same_frames(path)
+    frames = shared_out(path, "nvdec")
+    assert frames[0] is not None and any(frame is None for frame in frames.values())
+    assert caplog.text.count("the CPU takes over") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("helped", ["cuda"], indirect=True)
+def test_decoders_start_while_a_graph_is_captured(helped, tmp_path):
+    path = write_video(tmp_path / "v.mp4", range(30), draw=large)
+    graph, x = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        x += 1
+        assert len(shared_out(path, "nvdec")) == 30
+    graph.replay()
+    assert x.item() == 1 and len(helped) == 30
+
+
+def test_a_missing_driver_is_named(monkeypatch, tmp_path, capsys):
+    def missing(name):
+        raise OSError(f"{name}: cannot open shared object file")
+
+    monkeypatch.setattr(ctypes, "CDLL", missing)
+    monkeypatch.setattr(nvdec_video, "_driver", nvdec_video._driver.__wrapped__)
+    with pytest.raises(TSMError, match="NVIDIA_DRIVER_CAPABILITIES"):
+        open_video(FIXTURES / "h264.mkv", decoder="nvdec")
+    (table := tmp_path / "t.csv").write_text(f"path,label\n{FIXTURES / 'h264.mkv'},a\n")
+    assert main(["prepare", str(table), str(tmp_path / "out"), "--data.decoder", "nvdec"]) == 1
+    assert "libnvcuvid" in capsys.readouterr().err
+
+
+def is_in_a_worker(video):
+    return torch.utils.data.get_worker_info() is not None
+
+
+@pytest.mark.parametrize("decoder", ["pyav", "nvdec"])
+def test_large_videos_stay_in_the_process_that_reaches_the_gpu(decoder):
+    sizes = {"a": 1, "long": GPU_BYTES, "b": 2}
+    places = dict(map_videos(is_in_a_worker, sizes, 2, decoder))
+    assert places == {"a": True, "b": True, "long": decoder == "pyav"}
