@@ -68,6 +68,7 @@ def write_video(
         "libx264": {"x264-params": "scenecut=0:b-adapt=0", "preset": "veryfast", "qp": "15"},
         "libx265": {"x265-params": "log-level=none:pools=none", "preset": "ultrafast"},
         "libvpx": {},
+        "libvpx-vp9": {},
     }.get(codec, {"qmin": "2", "qmax": "4"})
     with av.open(f"file:{path}", "w", container_options=mux) as container:
         stream = container.add_stream(codec, 25, options={"g": "12", **defaults, **(options or {})})

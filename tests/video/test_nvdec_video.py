@@ -1,5 +1,6 @@
 import ctypes
 import logging
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from av.video.reformatter import VideoReformatter
 
 from tests.video.numbered_videos import FIXTURES, damage, picture, write_video
 from tsm.cli import main
-from tsm.data.workers import GPU_BYTES, map_videos
+from tsm.data.storing import LONG_BYTES, map_videos
 from tsm.errors import TSMError, VideoError
 from tsm.video import nvdec_video, pyav_video
 from tsm.video.readers import open_video
@@ -20,6 +21,7 @@ ON_THE_GPU = [
     ("libx264", "yuv420p", None),
     ("libx264", "yuvj420p", (90, False)),
     ("libx265", "yuv420p", None),
+    ("libvpx-vp9", "yuv420p", None),
     ("libx265", "yuv420p10le", (-90, True)),
 ]
 
@@ -32,8 +34,7 @@ def helped(request, monkeypatch):
     for name, value in {"LEAST_PIXELS": 0, "LEAST_EFFORT": 0, "DECODERS": 2}.items():
         monkeypatch.setattr(nvdec_video, name, value)
     if request.param != "cuda":
-        driver = type("Driver", (), {"cuCtxSetCurrent": lambda context: 0})
-        monkeypatch.setattr(nvdec_video, "_driver", lambda: driver)
+        monkeypatch.setattr(nvdec_video, "_driver", Mock)
         monkeypatch.setattr(nvdec_video, "_context", lambda gpu: None)
         monkeypatch.setattr(
             pyav_video, "open_stream", lambda *a, hardware, **k: open_stream(*a, **k)
@@ -67,7 +68,7 @@ def test_frames_equal_the_cpus_bit_for_bit(helped, tmp_path, codec, layout, turn
     path = write_video(tmp_path / "v.mp4", range(50), codec, draw=large, pix_fmt=layout, turn=turn)
     assert_same_frames(path)
     assert_same_frames(path, step=7)
-    assert helped is None or len(helped) == 50 + 8
+    assert helped is None or len(helped) == 2 + 50 + 8  # each read tries one frame first
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_decoders_start_while_a_graph_is_captured(helped, tmp_path):
         x += 1
         assert len(shared_out(path, "nvdec")) == 30
     graph.replay()
-    assert x.item() == 1 and len(helped) == 30
+    assert x.item() == 1 and len(helped) == 1 + 30
 
 
 def test_a_missing_driver_is_named(monkeypatch, tmp_path, capsys):
@@ -138,6 +139,6 @@ def is_in_a_worker(video):
 
 @pytest.mark.parametrize("decoder", ["pyav", "nvdec"])
 def test_large_videos_stay_in_the_process_that_reaches_the_gpu(decoder):
-    sizes = {"a": 1, "long": GPU_BYTES, "b": 2}
+    sizes = dict.fromkeys("abc", LONG_BYTES) | {"x": 1, "y": 2}
     places = dict(map_videos(is_in_a_worker, sizes, 2, decoder))
-    assert places == {"a": True, "b": True, "long": decoder == "pyav"}
+    assert places == dict.fromkeys("abc", decoder == "pyav") | {"x": True, "y": True}

@@ -15,7 +15,8 @@ from tsm.config import QUALITY, SHORT_SIDE, ConfigSource, Decoder, load_config
 from tsm.data.catalog.listing import Catalog, prepared_name
 from tsm.data.catalog.manifest import MANIFEST, ManifestError, read_manifest, write_manifest
 from tsm.data.catalog.sources import read_catalog
-from tsm.data.workers import map_unordered, map_videos, threads_for
+from tsm.data.storing import jpegs_of, map_videos
+from tsm.data.workers import map_unordered, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import PARTIAL_FILES, locked, remove_leftovers
 from tsm.progress import ProgressBar, say
@@ -148,7 +149,8 @@ class Preparation:
             with open_video(source, decoder=self._decoder) as video:
                 _refuse_flow(video)
                 video.threads = threads_for(self.pending[name] / self._bytes, self._workers)
-                write_prepared(target, video, self._encoding, stamp)
+                jpegs = jpegs_of(video, self._encoding, self._encoding.stand_ins(video))
+                write_prepared(target, video, self._encoding, stamp, jpegs)
         except VideoError as error:
             # An outdated copy must not pass for the video. That of a vanished one is all there is.
             if stamp:

@@ -11,7 +11,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
@@ -21,7 +21,6 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from tsm.config import Decoder
 from tsm.errors import TSMError
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,6 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_WORKERS = 16
 # Two are queued for each; the third stands for those in use and for larger frames.
 BATCHES_A_WORKER = 3
-GPU_BYTES = 10**7  # about 20 s of HD video, which repays starting the GPU's decoders
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 SHARED_MEMORY = Path("/dev/shm")
 ENLARGE = "enlarge it, in Docker with --shm-size 8g"
@@ -137,7 +135,11 @@ def _start_tidy_worker(number: int) -> None:
 
 
 def map_unordered(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int | None, chunk: int = 1
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    workers: int | None,
+    chunk: int = 1,
+    in_order: bool = False,
 ) -> Iterator[tuple[Item, Result]]:
     """Each item with its result. A DataLoader is the pool: its workers end with their parent."""
     chunks = math.ceil(len(items) / chunk)
@@ -148,7 +150,7 @@ def map_unordered(
         collate_fn=partial(_work_through, work),
         num_workers=workers,
         worker_init_fn=_start_tidy_worker,
-        in_order=not workers,
+        in_order=in_order or not workers,
         generator=torch.Generator(),  # or a seeded run would depend on whether this was called
     )
     with explaining_deaths():
@@ -156,16 +158,6 @@ def map_unordered(
             if isinstance(results, TSMError):
                 raise results
             yield from results
-
-
-def map_videos(
-    work: Callable[[Item], Result], sizes: Mapping[Item, int], workers: int | None, decoder: Decoder
-) -> Iterator[tuple[Item, Result]]:
-    """The largest first, so that no core is left alone with one at the end."""
-    videos = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    own = sum(size >= GPU_BYTES for size in sizes.values()) if decoder == "nvdec" else 0
-    yield from map_unordered(work, videos[:own], 0)  # as no worker reaches the GPU
-    yield from map_unordered(work, videos[own:], workers)
 
 
 def threads_for(share: float, workers: int | None) -> int:

@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import av
+import numpy as np
 import torch
 from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
@@ -21,7 +22,7 @@ from tsm.errors import TSMError
 from tsm.video.pyav_video import Cursor, Frames, PyAVVideo
 from tsm.video.rgb import planar
 from tsm.video.threads import Result, in_threads
-from tsm.video.video import Video
+from tsm.video.video import MAX_PIXELS, Video
 from tsm.video.video_file import open_stream
 
 log = logging.getLogger(__name__)
@@ -46,21 +47,32 @@ class NvdecVideo(PyAVVideo):
         length: int,
         ahead: int,
     ) -> Iterator[Result]:
-        if not (layout := self._layout_on_gpu(indices)):
+        if not (cursor := self._cursor_on_gpu(indices)):
             return super().share_out(work, indices, length, ahead)
-        context = _context(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
-        reader = partial(self._kept_open, partial(_GpuCursor, context=context, layout=layout))
+        reader = partial(self._kept_open, cursor)
         stretches = self.stretches(indices, length)
         return in_threads(work, reader, stretches, max(self.threads, DECODERS), ahead)
 
-    def _layout_on_gpu(self, indices: list[int]) -> str | None:
-        """The pixel format, if the GPU is to decode. A forked worker cannot reach it."""
+    def _cursor_on_gpu(self, indices: list[int]) -> Callable[[PyAVVideo], Cursor] | None:
+        """If the GPU is to decode. A forked worker cannot reach it."""
         is_small = self._index.width * self._index.height < LEAST_PIXELS
         if is_small or get_worker_info() or self.effort(indices) < LEAST_EFFORT:
             return None
         with open_stream(self.path) as (_, stream):
-            codec = stream.codec_context
-            return codec.pix_fmt if codec.name in CODECS and codec.pix_fmt in LAYOUTS else None
+            codec, layout = stream.codec_context.name, stream.codec_context.pix_fmt or ""
+        if codec not in CODECS or layout not in LAYOUTS:
+            return None
+        context = _context(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+        cursor = partial(_GpuCursor, context=context, layout=layout)
+        # Grey H.264, for one, passes for 4:2:0 and comes out in false colours.
+        with self._kept_open(cursor) as twin:
+            found, expected = (
+                dict(v.pictures([0], MAX_PIXELS, skip_damage=True)) for v in (twin, self)
+            )
+        if expected[0] is not None and np.array_equal(expected[0], np.asarray(found[0])):
+            return cursor
+        _say_that_the_cpu_helps(self.path)
+        return None
 
 
 class _GpuCursor(Cursor):
@@ -68,10 +80,16 @@ class _GpuCursor(Cursor):
 
     def __init__(self, video: PyAVVideo, context: ctypes.c_void_p, layout: str) -> None:
         super().__init__(video)
-        _driver().cuCtxSetCurrent(context)
         options: dict[str, object] = {"current_ctx": "1", "primary_ctx": "0"}
         self._hardware = HWAccel("cuda", options=options, is_hw_owned=True)
-        self._layout = layout
+        self._context, self._layout = context, layout
+
+    def _open(self) -> None:
+        _driver().cuCtxPushCurrent_v2(self._context)  # which FFmpeg takes for its own
+        try:
+            super()._open()
+        finally:
+            _driver().cuCtxPopCurrent_v2(None)
 
     def frames(self, numbers: list[int]) -> Frames:
         done, reformatter = 0, VideoReformatter()
