@@ -21,7 +21,8 @@ from torch.utils.data import get_worker_info
 from tsm.cache_folder import SUFFIX, cache_folder, copies_in
 from tsm.config import MAX_WORKERS, QUALITY, Decoder
 from tsm.data.preprocessing import Preprocessing
-from tsm.data.workers import map_unordered, threads_for
+from tsm.data.storing import jpegs_of, map_videos
+from tsm.data.workers import threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.files import locked
 from tsm.progress import ProgressBar, say
@@ -31,7 +32,7 @@ from tsm.video.video import Video
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # of how the frames are made; a new one leaves the old copies to be evicted
+VERSION = 2  # of how the frames are made; a new one leaves the old copies to be evicted
 FRAMES_A_SEGMENT = 6
 PROBES = 4
 SPARED_BYTES = 2 * 10**9  # of the disk
@@ -72,7 +73,7 @@ class Cache:
     def __init__(
         self, folder: Path, needs: Mapping[Path, Needs], decoder: Decoder = "pyav"
     ) -> None:
-        self.folder, self._needs = folder, needs
+        self.folder, self._needs, self._decoder = folder, needs, decoder
         self._names: dict[Path, str] = {}
         self._sizes: dict[Path, int] = {}
         makers = VERSION, *decoders(decoder)
@@ -130,7 +131,7 @@ class Cache:
                 self._store, open_source, _Room(self.folder, room), sum(pending.values()), workers
             )
             with ProgressBar("caching", len(pending)) as bar:
-                for _ in map_unordered(store, sorted(pending, key=lambda p: -pending[p]), workers):
+                for _ in map_videos(store, pending, workers, self._decoder):
                     bar.advance(1)
         else:
             say(f"Using the decoded frames in {self.folder}.")
@@ -173,7 +174,7 @@ class Cache:
             video, need, part = open_source(path), self._needs[path], self._copy(path, "part")
             if len(frames := need.frames(video)) and room.take(ROW.itemsize * len(video)):
                 video.threads = threads_for(self._sizes[path] / (total or 1), workers)
-                jpegs = (encoding := need.encoding(video)).jpegs(video, frames, skip_damage=True)
+                jpegs = jpegs_of(video, encoding := need.encoding(video), frames, skip_damage=True)
                 write_prepared(part, video, encoding, [], within_room(jpegs))
                 if is_whole:
                     part.replace(self._copy(path))
