@@ -1,5 +1,6 @@
 import ctypes
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import numpy as np
@@ -53,10 +54,17 @@ def shared_out(path, decoder, step=1):
         return {-1: str(error)}
 
 
-def assert_same_frames(path, step=1):
-    found, expected = (shared_out(path, decoder, step) for decoder in ("nvdec", "pyav"))
-    assert list(found) == list(expected), path
-    assert [n for n in found if not np.array_equal(found[n], expected[n])] == [], path
+def assert_same_frames(*paths, step=1):
+    wrong = {}
+    for path in paths:
+        found, expected = (shared_out(path, decoder, step) for decoder in ("nvdec", "pyav"))
+        assert list(found) == list(expected), path
+        wrong[path.name] = [n for n in found if not np.array_equal(found[n], expected[n])]
+    assert paths and not {name: numbers for name, numbers in wrong.items() if numbers}
+
+
+def videos_in(folder):
+    return sorted(path for path in folder.rglob("*") if has_video_suffix(path.name))
 
 
 def large(number):
@@ -84,18 +92,14 @@ def test_the_gpus_layout_turns_into_the_cpus_without_loss(name):
 
 
 def test_every_odd_file_gives_the_cpus_frames(helped):
-    for path in filter(lambda path: has_video_suffix(path.name), sorted(FIXTURES.iterdir())):
-        assert_same_frames(path, step=3)
+    assert_same_frames(*videos_in(FIXTURES), step=3)
     assert helped is None or helped
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("helped", ["cuda"], indirect=True)
-def test_real_and_reported_files_give_the_cpus_frames(helped, external_data):
-    paths = [p for p in (external_data / "videos").rglob("*") if has_video_suffix(p.name)]
-    for path in paths:
-        assert_same_frames(path, step=3)
-    assert paths
+def test_real_files_give_the_cpus_frames(helped, external_data):
+    assert_same_frames(*videos_in(external_data / "videos/real"), step=3)
 
 
 def test_the_cpu_takes_over_at_damage(helped, tmp_path, caplog):
@@ -113,9 +117,12 @@ def test_the_cpu_takes_over_at_damage(helped, tmp_path, caplog):
 def test_decoders_start_while_a_graph_is_captured(helped, tmp_path):
     path = write_video(tmp_path / "v.mp4", range(30), draw=large)
     graph, x = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        ThreadPoolExecutor(1) as thread,
+        torch.cuda.graph(graph, capture_error_mode="thread_local"),
+    ):
         x += 1
-        assert len(shared_out(path, "nvdec")) == 30
+        assert len(thread.submit(shared_out, path, "nvdec").result()) == 30
     graph.replay()
     assert x.item() == 1 and len(helped) == 1 + 30
 

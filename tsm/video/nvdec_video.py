@@ -55,8 +55,10 @@ class NvdecVideo(PyAVVideo):
 
     def _cursor_on_gpu(self, indices: list[int]) -> Callable[[PyAVVideo], Cursor] | None:
         """If the GPU is to decode. A forked worker cannot reach it."""
-        is_small = self._index.width * self._index.height < LEAST_PIXELS
-        if is_small or get_worker_info() or self.effort(indices) < LEAST_EFFORT:
+        index = self._index
+        # Where decoding starts without all references, the GPU makes up others than the CPU.
+        is_suited = index.strict and index.timed and index.width * index.height >= LEAST_PIXELS
+        if not is_suited or get_worker_info() or self.effort(indices) < LEAST_EFFORT:
             return None
         with open_stream(self.path) as (_, stream):
             codec, layout = stream.codec_context.name, stream.codec_context.pix_fmt or ""
