@@ -134,10 +134,9 @@ def _fit(
     dataset = recipe_dataset(catalog, "train", recipe, augment=True)
     info = describe(model, catalog.classes, **recipe_description(model, recipe))
     steps = replace(info.preprocessing, average=config.eval.average or "logits")
-    settings, features = config.train, None
-    teacher = (
-        Teacher(path, info, device, settings.precision) if (path := settings.teacher) else None
-    )
+    settings, features, teacher = config.train, None, None
+    if settings.teacher:
+        teacher = Teacher(settings.teacher, info, device, settings.precision)
     if settings.on_features:
         features = TrainingFeatures(catalog, steps, recipe.data, device)
         is_cached = bool(config.data.cache)
@@ -162,8 +161,8 @@ def _fit(
         say(f"An epoch draws {len(dataset)} windows of {info.clip_seconds:g} s.")
     origin = describe_origin(config, catalog, processes())
     record = Record(out, info, origin, pack_videos(catalog), device)
-    inputs = dataset, validation or None, transform, skipped
-    loop = Loop(model, *inputs, config, record, stopwatch, features, teacher)
+    run = skipped, config, record, stopwatch
+    loop = Loop(model, dataset, validation or None, transform, *run, features, teacher)
     record.metrics["cached"] = is_cached
     first_only(lambda: run_folder.write_config(out, config))  # resuming may have changed some
     if features:  # only now, as a resumed backbone has its weights from the checkpoint
@@ -172,7 +171,7 @@ def _fit(
             features.fill(model, dataset, scored, settings)
     loop.run()
     with phase("scoring"):
-        del loop, validation  # and their workers
+        del loop, validation, teacher  # and their workers and memory
         load_model(out, model)
         if settings.precise_bn:
             refine_norms(model, dataset, transform, skipped, config)
