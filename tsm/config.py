@@ -139,7 +139,7 @@ class ModelConfig:
     """3 for RGB, or twice the number of optical-flow fields in a stack: 10 in the paper."""
     dropout: float = 0.0
     """Dropout before the classifier."""
-    heads: tuple[Literal["context", "adaptive", "attention"], ...] = ()
+    heads: tuple[Literal["context", "adaptive", "attention", "timing"], ...] = ()
     """Temporal heads after the backbone, as in [context,attention]."""
     stem: Literal["conv", "im2col"] = "conv"
     """How the first convolution is computed."""

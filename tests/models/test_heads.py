@@ -38,3 +38,17 @@ def test_a_frame_does_not_attend_to_itself():
     head, x = randomised(create_heads(["attention"], 8, 2)), torch.randn(1, 2, 8)
     changed = torch.stack([torch.randn(1, 8), x[:, 1]], dim=1)
     torch.testing.assert_close((head(changed) - changed)[:, 0], (head(x) - x)[:, 0])
+
+
+def test_the_timing_head_tells_when_a_change_comes_and_centres_on_the_training_clips():
+    head, x = randomised(create_heads(["timing"], 8, 8)), torch.randn(6, 8, 8)
+    head.timing.centre.zero_()
+    for batch in x.split(2):
+        head(batch)
+    out = head.eval()(x)
+    torch.testing.assert_close(
+        out.mean(0), 20 * head.timing.out.bias.expand(8, 8), atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close(head(x[:1]), out[:1])
+    swapped = x[:, [0, 1, 5, 3, 4, 2, 6, 7]]  # with the same mean and the same ends
+    assert (head(swapped) - out).abs().mean() > 0.01 * out.abs().mean()

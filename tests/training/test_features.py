@@ -18,13 +18,14 @@ from tests.training.runs import features_config
 from tsm import files
 from tsm.cache_folder import copies_in
 from tsm.cli import main
-from tsm.config import DataConfig
+from tsm.config import DataConfig, load_config
 from tsm.data.catalog.listing import Catalog
 from tsm.data.feature_cache import pack_features, unpack_features
 from tsm.data.plans import Views
 from tsm.data.preprocessing import Preprocessing
 from tsm.evaluation.scoring import Scorer
 from tsm.inference.engine import Engine
+from tsm.training import trainer
 from tsm.training.features import TrainingFeatures
 from tsm.training.step import TrainingStep
 
@@ -69,6 +70,7 @@ def test_the_model_file_gives_the_logits_that_the_features_gave(
     )
     views = {"eval.crops": 3, "eval.clips": 2, "device": device, "train.precision": "fp32"}
     config = features_config(tmp_path / "cache", train__epochs=8) | views
+    config |= {"model.heads": ["timing"], "train.optimizer": "sgd", "train.lr": 1e-3}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         run = tsm.train(data, tmp_path / "run", config=config)
         final = found[-1]
@@ -226,3 +228,11 @@ def test_a_file_of_features_version_1():
     features = unpack_features(content, 2, 3)
     np.testing.assert_array_equal(features, np.arange(12).reshape(2, 2, 3) / 4)
     assert pack_features(features) == content
+
+
+@pytest.mark.parametrize("on_features", [False, True])
+def test_quick_is_suggested_without_a_gpu(tmp_path, monkeypatch, capsys, on_features):
+    monkeypatch.setattr(trainer, "choose_device", lambda: torch.device("cpu"))
+    config = load_config({"train.on_features": on_features})
+    trainer._announce(torch.nn.Identity(), Catalog(tmp_path, [], {}), config, torch.device("cpu"))
+    assert ("--config quick" in capsys.readouterr().err) != on_features

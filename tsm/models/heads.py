@@ -1,18 +1,24 @@
 """Heads that let a clip's frames inform each other: `[B, T, D]` features in and out.
 
-Each starts as the identity, so it can be added to a trained model.
+Each but `timing` starts as the identity, so it can be added to a trained model.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError
 from tsm.ops import ContextProjection, ConvShift, FillDiagonal
 
 _WINDOW = 3
+# With this gain the timing head learns far faster than the classifier, and so nearly as one linear
+# layer would, which is stable over a wide range of rates.
+_TIMING_GAIN = 20
+_LOOKS = 0.5  # the weight of how a clip looks, beside how it changes
+_MEAN_BATCHES = 100
 
 
 def _zero_linear(in_features: int, out_features: int) -> nn.Linear:
@@ -73,12 +79,42 @@ class AttentionHead(nn.Module):
         return x + self.out((scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(2))
 
 
+class TimingHead(nn.Module):
+    """Replaces the frames with one linear function of when each channel is above or below its mean.
+
+    The other heads treat all times alike, and leave it to the backbone to learn the action. This
+    one is for a frozen backbone and SGD.
+    """
+
+    centre: Tensor
+    batches: Tensor
+
+    def __init__(self, features: int, num_segments: int) -> None:
+        super().__init__()
+        width = (2 * num_segments + 1) * features
+        self.out = _zero_linear(width, features)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames = nn.functional.layer_norm(x, (self.out.out_features,)).transpose(1, 2)
+        change = frames - (looks := frames.mean(2, keepdim=True))
+        swings = torch.cat([change, -change], 1).relu()
+        blurred = nn.functional.avg_pool1d(swings, _WINDOW, 1, _WINDOW // 2)
+        clips = torch.cat([blurred.flatten(1), _LOOKS * looks.flatten(1)], 1)
+        if self.training and len(clips):  # a batch's own mean, as in BatchNorm, is too noisy
+            share = 1 / self.batches.add_(1).clamp(max=_MEAN_BATCHES)
+            self.centre += share * (clips.detach().mean(0) - self.centre)
+        return _TIMING_GAIN * self.out(clips - self.centre)[:, None].expand_as(x)
+
+
 def create_heads(names: Sequence[str], features: int, num_segments: int) -> nn.Sequential:
     """The named heads in that order. Their weights go by name, so adding one renames none."""
     builders = {
         "context": lambda: ContextHead(features),
         "adaptive": lambda: AdaptiveHead(num_segments),
         "attention": lambda: AttentionHead(features, num_segments),
+        "timing": lambda: TimingHead(features, num_segments),
     }
     if any(name not in builders for name in names) or len(set(names)) < len(names):
         raise ArgumentError(

@@ -47,8 +47,8 @@ class TSM(nn.Module):
         in_channels: C; 10 for the paper's stacks of five optical-flow fields.
         leaky_relu: Replace a ResNet's ReLUs with leaky ones, as PP-TSM does.
         dropout: The share of the features dropped before the classifier, in training.
-        heads: Any of `context`, `adaptive` and `attention`, run in that list's order on the
-            frames' features before they are averaged.
+        heads: Any of `context`, `adaptive`, `attention` and `timing`, run in that list's order
+            on the frames' features before they are averaged.
         stem: `im2col` computes the first convolution with `Im2ColConv2d`.
         fused: Use the fused kernels where they apply. The attribute of this name may be changed at
             any time; double backward needs it off.

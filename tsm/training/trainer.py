@@ -18,7 +18,7 @@ from tsm.data.dataset import recipe_dataset, typical_duration
 from tsm.data.loader import Decoding
 from tsm.data.recordings import settled
 from tsm.data.skipping import Skipped
-from tsm.device import choose_dtype, explaining_memory, place
+from tsm.device import choose_device, choose_dtype, explaining_memory, place
 from tsm.distributed import first_only, join, processes, rank
 from tsm.errors import ArgumentError
 from tsm.evaluation.scoring import Scorer
@@ -195,9 +195,18 @@ def _announce(model: nn.Module, catalog: Catalog, config: Config, device: torch.
         say(f"{processes()} processes train together.")
     if isinstance(model, TSM):
         say(model.describe(device))
+    if _could_be_quick(config, device):
+        say("There is no GPU. `--config quick` is far faster here, though less accurate.")
     if late := [epoch for epoch in config.train.lr_drops if epoch >= config.train.epochs]:
         say(f"The run ends before the rate drops after epochs {late}; see --train.lr_drops.")
     if "val" not in splits:
         say("There are no validation videos, so the last epoch will be the model.")
     elif len({example.label for example in splits["val"]}) == 1 and not catalog.extents:
         say("The validation videos are all of one class, so the last epoch will be the model.")
+
+
+def _could_be_quick(config: Config, device: torch.device) -> bool:
+    """Not a run from scratch, on flow or from the user's own weights, which it would not serve."""
+    is_usual = config.model.pretrained is True and config.model.in_channels == 3
+    has_cpu_alone = device.type == choose_device().type == "cpu"
+    return is_usual and has_cpu_alone and not config.train.on_features
