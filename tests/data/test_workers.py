@@ -1,9 +1,13 @@
+import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import threading
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +65,17 @@ def test_a_killed_worker_is_explained():
         list(map_unordered(signal.raise_signal, [signal.SIGKILL] * 2, workers=1))
 
 
+def test_a_stopped_worker_ends_though_nobody_takes_its_large_results():
+    before = set(multiprocessing.active_children())
+    results = map_unordered(bytes, [10**6] * 4, workers=1)
+    next(results)
+    (worker,) = set(multiprocessing.active_children()) - before
+    time.sleep(0.2)  # for it to fill the pipe
+    worker.terminate()
+    worker.join(20)
+    assert worker.exitcode == 0
+
+
 def count_to(reader, number):
     yield from range(1, number + 1)
     if number == 4:
@@ -75,3 +90,26 @@ def test_threads_keep_the_order_pass_errors_on_and_end_when_left():
         list(counted([4, 10**9]))
     next(counted([10**9] * 5))
     assert set(threading.enumerate()) <= before
+
+
+def test_threads_end_at_whichever_line_an_interrupt_strikes():
+    def take_all(lines):
+        def interrupt(frame, event, _):
+            if event == "line" and next(lines) == 0:
+                raise KeyboardInterrupt
+            return interrupt
+
+        results = in_threads(count_to, nullcontext, [3] * 6, threads=2, ahead=1)
+        next(results)
+        with suppress(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            for _ in range(12):
+                next(results)
+            sys.settrace(None)
+        results.close()
+
+    before = set(threading.enumerate())
+    for line in range(100):
+        (taker := threading.Thread(target=take_all, args=[count(-line)], daemon=True)).start()
+        taker.join(20)
+        assert set(threading.enumerate()) <= before

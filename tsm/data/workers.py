@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 MAX_DEFAULT_WORKERS = 16
 # Two are queued for each; the third stands for those in use and for larger frames.
 BATCHES_A_WORKER = 3
+FAREWELL_SECONDS = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 SHARED_MEMORY = Path("/dev/shm")
 ENLARGE = "enlarge it, in Docker with --shm-size 8g"
@@ -132,6 +134,10 @@ def _start_tidy_worker(number: int) -> None:
     for stop in STOP_SIGNALS:
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, lambda *_: sys.exit())
+    # At its end it would wait for ever to send results to a parent that is stopped or killed.
+    leave = threading.Timer(FAREWELL_SECONDS, os._exit, [0])
+    leave.daemon = True
+    Finalize(None, leave.start, exitpriority=0)
 
 
 def map_unordered(
