@@ -1,14 +1,18 @@
 """JPEG and PNG frames, through Pillow."""
 
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from tsm.errors import VideoError
 from tsm.video.video import MAX_PIXELS, check_frame_size, shrunk_size
+
+END_OF_JPEG = b"\xff\xd9"
 
 
 def decode_image(source: Path | BytesIO, path: Path) -> Image.Image:
@@ -36,7 +40,15 @@ def shrunk_pixels(image: Image.Image, short_side: int) -> np.ndarray:
 
 def encode_jpeg(picture: np.ndarray, quality: int, in_parallel: bool = False) -> bytes:
     """Pillow lets other threads run only while it writes to a real file."""
-    with TemporaryFile(buffering=0) if in_parallel else BytesIO() as file:
+
+    def through(file: IO[bytes]) -> bytes:
         Image.fromarray(picture).save(file, "JPEG", quality=quality)
         file.seek(0)
         return file.read()
+
+    if in_parallel:
+        # A full disk fails the file, or cuts it short without Pillow noticing.
+        with suppress(OSError), TemporaryFile(buffering=0) as file:
+            if (jpeg := through(file)).endswith(END_OF_JPEG):
+                return jpeg
+    return through(BytesIO())
