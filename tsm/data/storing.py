@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from tsm.config import Decoder
 from tsm.data.workers import Item, Result, map_unordered
-from tsm.video.prepared_video import Encoding
+from tsm.video.prepared_video import MAX_WAITING, Encoding, require_same_size
 from tsm.video.video import Video
 
 LONG_BYTES = 10**7  # about 20 s of HD video
@@ -37,11 +37,17 @@ def jpegs_of(
 ) -> Iterator[tuple[int, bytes]]:
     """As `encoding.jpegs`, but processes take the place of many threads."""
     cores, wanted = video.threads, np.unique(indices).tolist()
-    if cores <= MOST_THREADS or get_worker_info() or video.effort(wanted) < LEAST_EFFORT:
-        return encoding.jpegs(video, indices, skip_damage)
-    work = partial(_encode, video, encoding, skip_damage)
-    parts = map_unordered(work, video.stretches(wanted, STRETCH), cores, in_order=True)
-    return (jpeg for _, part in parts for jpeg in part)
+    repays = cores > MOST_THREADS and not get_worker_info() and video.effort(wanted) >= LEAST_EFFORT
+    stretches = video.stretches(wanted, STRETCH) if repays else []
+    # A process hands over a whole stretch, which may be all of a file that cannot seek.
+    if not stretches or max(map(len, stretches)) > MAX_WAITING:
+        yield from encoding.jpegs(video, indices, skip_damage)
+        return
+    work, first = partial(_encode, video, encoding, skip_damage), b""
+    for _, part in map_unordered(work, stretches, cores, in_order=True):
+        for index, jpeg in part:
+            require_same_size(video, first := first or jpeg, jpeg)
+            yield index, jpeg
 
 
 def _encode(

@@ -23,6 +23,7 @@ MAGIC = b"TSMFRAME"
 FOOTER = struct.Struct("<Q8s")  # the header's length, and MAGIC
 MAX_HEADER = 2**16
 JPEG_ENDS = b"\xff\xd8\xff\xd9"
+JPEG_HEAD = 300  # bytes that Pillow fills by the size and the quality alone
 ROW = np.dtype([("offset", "<u8"), ("size", "<u8"), ("time", "<f8")])
 STRETCH, MAX_WAITING = 48, 1024  # frames of a thread
 
@@ -63,7 +64,16 @@ class Encoding:
                 except (OSError, ValueError) as error:
                     raise VideoError(f"{video.path}: a frame makes no JPEG ({error})") from error
 
-        return video.share_out(encode, np.unique(indices).tolist(), STRETCH, MAX_WAITING)
+        wanted, first = np.unique(indices).tolist(), b""
+        for index, jpeg in video.share_out(encode, wanted, STRETCH, MAX_WAITING):
+            require_same_size(video, first := first or jpeg, jpeg)
+            yield index, jpeg
+
+
+def require_same_size(video: Video, jpeg: bytes, other: bytes) -> None:
+    """A reader compares only the frames of its own stretch."""
+    if jpeg[:JPEG_HEAD] != other[:JPEG_HEAD]:
+        raise VideoError(f"{video.path}: the video turns or changes size midway; encode it again")
 
 
 def write_prepared(
