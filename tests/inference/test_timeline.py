@@ -15,9 +15,9 @@ from tests.toys import ColourModel, colour_frames
 from tsm.cli import main
 from tsm.data import loader, open_video
 from tsm.inference.engine import Engine
-from tsm.inference.labelled_video import class_activations
 from tsm.inference.timeline import Segment, Timeline
 from tsm.inference.timeline_files import write_timeline
+from tsm.models.activations import class_activations
 from tsm.video import pyav_video
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -184,7 +184,7 @@ def test_trains_saves_loads_and_streams(backbone, data, device, tmp_path, monkey
     recognizer = tsm.load(run, device, precision="fp32")
     stream, frames = recognizer.stream(), noise(2)
     answers = [stream.push(frame) for frame in frames]
-    assert stream.mode == "causal"
+    assert stream.mode == "causal" and recognizer.model.architecture.get("size", SIZE) == SIZE
     assert dict(answers[-1]) == pytest.approx(dict(recognizer.predict(frames)), abs=1e-3)
     assert recognizer.model(prepared(frames, recognizer._steps)[None].to(device)).isfinite().all()
 

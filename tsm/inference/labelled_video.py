@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from tsm.data.augmentation import View
 from tsm.errors import TSMError
@@ -18,6 +17,7 @@ from tsm.files import writing
 from tsm.fonts import fonts_for
 from tsm.inference.timeline import Segment
 from tsm.inference.windows import Windows
+from tsm.models.activations import class_activations
 from tsm.models.network import TSM
 from tsm.models.twin import evaluating
 from tsm.video.video import MAX_PIXELS
@@ -87,20 +87,6 @@ def _heat_maps(windows: Windows, labels: list[int | None], model: TSM) -> Iterat
             yield heat[offset * len(heat) // windows.length].numpy()
         done = first + windows.length
     yield from repeat(cold[0].numpy())
-
-
-def class_activations(model: TSM, clip: Tensor, labels: set[int]) -> dict[int, Tensor]:
-    """Grad-CAM `[T, h, w]`. Under the plain average head, that is the class activation map."""
-    with torch.no_grad():
-        features = model.backbone.forward_features(model.frames_of(clip))
-    maps = {}
-    with torch.enable_grad():
-        logits = model.classify(model.backbone.forward_head(features.requires_grad_()))[0]
-        for label in labels:
-            (weights,) = torch.autograd.grad(logits[label], features, retain_graph=True)
-            heat = (weights * features.detach()).sum(1).relu().cpu()
-            maps[label] = heat / heat.max().clamp_min(torch.finfo(heat.dtype).tiny)
-    return maps
 
 
 def _overlay(size: tuple[int, int], heat: np.ndarray, view: View) -> Image.Image:

@@ -111,7 +111,7 @@ def train_on(
             network = config.model
             if has_checkpoint:  # which has all the weights
                 network = replace(network, pretrained=False)
-            model = build_network(network, catalog.classes)
+            model = build_network(network, catalog.classes, config.data.size)
         if rank():  # for its own dropout and mixing
             torch.manual_seed(config.train.seed + rank())
         place(model, device)
