@@ -10,8 +10,10 @@ from av.video.reformatter import VideoReformatter
 
 from tests.video.numbered_videos import FIXTURES, damage, picture, write_video
 from tsm.cli import main
+from tsm.config import load_config
 from tsm.data.storing import LONG_BYTES, map_videos
 from tsm.errors import TSMError, VideoError
+from tsm.training.origin import fixed_settings
 from tsm.video import nvdec_video, pyav_video
 from tsm.video.readers import open_video
 from tsm.video.rgb import planar, to_rgb
@@ -138,6 +140,13 @@ def test_a_missing_driver_is_named(monkeypatch, tmp_path, capsys):
     (table := tmp_path / "t.csv").write_text(f"path,label\n{FIXTURES / 'h264.mkv'},a\n")
     assert main(["prepare", str(table), str(tmp_path / "out"), "--data.decoder", "nvdec"]) == 1
     assert "libnvcuvid" in capsys.readouterr().err
+
+
+def test_a_run_may_resume_without_the_gpus_help():
+    nvdec, pyav, decord = (
+        fixed_settings(load_config({"data.decoder": name})) for name in ("nvdec", "pyav", "decord")
+    )
+    assert nvdec == pyav != decord
 
 
 def is_in_a_worker(video):

@@ -136,7 +136,7 @@ class TSM(nn.Module):
             "heads": list(heads),
             "stem": stem,
         }
-        # Only where they matter, so that an earlier tsm reads every network that it can build.
+        # Only where they matter, since an earlier tsm refuses a file that has them.
         if self.backbone.pretrained_cfg.get("fixed_input_size"):
             self._architecture["size"] = self.size
         if shift_gate:

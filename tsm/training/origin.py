@@ -23,7 +23,10 @@ MAY_CHANGE = (
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
-    return json.loads(json.dumps({k: v for k, v in config.dotted().items() if k not in MAY_CHANGE}))
+    fixed = {k: v for k, v in config.dotted().items() if k not in MAY_CHANGE}
+    if config.data.decoder == "nvdec":  # whose frames are the same
+        fixed["data.decoder"] = "pyav"
+    return json.loads(json.dumps(fixed))
 
 
 def describe_origin(config: Config, catalog: Catalog, processes: int) -> dict[str, Any]:
