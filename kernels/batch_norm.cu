@@ -213,13 +213,6 @@ __global__ void __launch_bounds__(BLOCK, 1)
     });
 }
 
-template <int N>
-__device__ inline Pack<float, N> keep(Pack<float, N> values, unsigned passed) {
-#pragma unroll
-    for (int e = 0; e < N; ++e) values.at[e] = passed >> e & 1 ? values.at[e] : 0;
-    return values;
-}
-
 // The gradient before the ReLU is the branch's, shifted back, plus the skip connection's, under the
 // mask. It is written to `joined` if that is given. Without a mask, everything passes.
 template <typename T, int N>

@@ -5,7 +5,7 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-extern __shared__ __align__(16) unsigned char shared_memory[];
+extern __shared__ __align__(1024) unsigned char shared_memory[];  // as wgmma needs
 #endif
 
 // N neighbouring elements, moved by one instruction of up to 16 bytes.
@@ -110,6 +110,23 @@ __device__ inline void accumulate(Pack<S, N>& to, const Pack<T, N> from) {
     const Pack<S, N> terms = convert<S>(from);
 #pragma unroll
     for (int e = 0; e < N; ++e) to.at[e] += terms.at[e];
+}
+
+// The values whose bit is set, and zeros for the others.
+template <int N>
+__device__ inline Pack<float, N> keep(Pack<float, N> values, unsigned passed) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) values.at[e] = passed >> e & 1 ? values.at[e] : 0;
+    return values;
+}
+
+__device__ inline float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return b > a || b != b ? b : a;
+#endif
 }
 
 // Sliding windows along one side of an image: tap t of window w lies on pixel

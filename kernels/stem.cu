@@ -28,15 +28,6 @@ __global__ void stem_cells(const From* __restrict__ frames, Pack<T, N>* __restri
     cells[i] = convert<T>(values);
 }
 
-__device__ inline float max_or_nan(float a, float b) {
-#if __CUDA_ARCH__ >= 800
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-#else
-    return b > a || b != b ? b : a;
-#endif
-}
-
 // Layout: NHWC. The windows are 3x3.
 //
 // Threads: one for each pack of the result. With BEFORE_NORM it finds the value that will be

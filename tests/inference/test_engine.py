@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from tests.inference.model_files import noise, write_model, write_timed_video
-from tests.models.networks import RESNETS, small_tsm
+from tests.models.networks import RESNETS, first_stages, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tests.toys import ColourModel
 from tsm.cli import main
 from tsm.inference.engine import Engine
 from tsm.inference.graphs import Graph
 from tsm.models.fast import folded
+from tsm.ops._gemm_launch import Card
+from tsm.ops.resnet import _gemm_chain
 
 CASES = {
     **RESNETS,
@@ -47,14 +49,24 @@ def test_matches_the_plain_module(backend, case, monkeypatch):
 @on_kernels
 @pytest.mark.parametrize(
     "options",
-    [{}, {"shift": "none"}, {"shift_ratio": 0.1}, {"backbone": "resnet26d", "shift": "causal"}],
+    [
+        {},
+        {"shift": "none"},
+        {"shift_ratio": 0.1},
+        {"backbone": "resnet26d", "shift": "causal"},
+        {"backbone": "resnet18"},
+    ],
     ids=str,
 )
-def test_narrow_bottlenecks_run_on_our_convolution(backend, options):
-    model = small_tsm(**{"backbone": "resnet26"} | options).to(backend.device)
+def test_half_precision_runs_on_our_convolutions(backend, options, monkeypatch):
+    is_ragged, is_basic = "shift_ratio" in options, options.get("backbone") == "resnet18"
+    model = first_stages(small_tsm(**{"backbone": "resnet26"} | options)).to(backend.device)
+    monkeypatch.setattr(_gemm_chain, "card_of", lambda device: Card(9, 0, 2**18))
     clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
-    assert error(Engine(model, "fp16")(clips), model, clips) < 2e-3
-    assert backend.launched.count("pointwise_conv") == 12
+    logits = Engine(model, "fp16")(clips)
+    assert "gemm" in backend.launched and ("temporal_shift" in backend.launched) == is_ragged
+    assert ("gemm_chain" in backend.launched) == (not (is_ragged or is_basic))
+    assert error(logits, model, clips) < 2e-3
 
 
 @on_gpu
@@ -171,7 +183,7 @@ def test_a_flag_turns_folding_off(backend, tmp_path, command, source, flags):
     backend.launched.clear()
     paths = [str(model), str(tmp_path / "data" / source)]
     assert main([command, *paths, "--device", backend.device, *flags]) == 0
-    assert ("stem_cells" in backend.launched) == (not flags)
+    assert bool({"stem_cells", "pooled_stem"} & set(backend.launched)) == (not flags)
 
 
 @on_kernels

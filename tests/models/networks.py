@@ -1,3 +1,5 @@
+from torch import nn
+
 import tsm
 from tests.models.weights import made_once, randomised
 
@@ -21,4 +23,11 @@ def small_tsm(backbone="resnet18", **options):
     for block in model.modules():
         if hasattr(block, "bn2") and "resne" in backbone:
             getattr(block, "bn3", block.bn2).weight.data *= 0.2
+    return model
+
+
+def first_stages(model):
+    """A ResNet without its last two stages, which are slow to emulate."""
+    model.backbone.layer3 = model.backbone.layer4 = nn.Sequential()
+    model.classifier = nn.Linear(model.classifier.in_features // 4, 16)
     return model

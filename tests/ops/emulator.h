@@ -171,31 +171,44 @@ inline bool __syncthreads_or(bool vote) {
 }
 
 template <typename T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+T __shfl_sync(unsigned, T value, int lane) {
     static T offered[emulator::MAX_THREADS];
     offered[threadIdx.x] = value;
     __syncthreads();
-    value = offered[threadIdx.x ^ distance];
+    value = offered[threadIdx.x / 32 * 32 + lane];
     __syncthreads();
     return value;
 }
 
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
 // The tensor cores' instructions, with the layouts of the PTX manual.
 
-inline void start_copy_or_zeros(void* to, const void* from, bool wanted) {
-    wanted ? memcpy(to, from, 16) : memset(to, 0, 16);
+inline void start_copy_or_zeros(void* to, const void* from, long long at, unsigned wanted) {
+    wanted ? memcpy(to, static_cast<const char*>(from) + 16 * at, 16) : memset(to, 0, 16);
 }
 
 inline void end_stage() {}
 
-inline void finish_oldest_stage() {}
+template <int NEWEST>
+void finish_stages_but() {}
 
-inline void load_matrices(unsigned* to, const void* row) {
-    static unsigned rows[emulator::MAX_THREADS][4];
+template <bool TRANSPOSED>
+void load_matrices(unsigned* to, const void* row) {
+    static unsigned short rows[emulator::MAX_THREADS][8];
     memcpy(rows[threadIdx.x], row, 16);
     __syncthreads();
     const unsigned lane = threadIdx.x % 32;
-    for (int i = 0; i < 4; ++i) to[i] = rows[threadIdx.x - lane + 8 * i + lane / 4][lane % 4];
+    for (int i = 0; i < 4; ++i) {
+        const auto matrix = rows + threadIdx.x - lane + 8 * i;
+        auto element = [&](int column) -> unsigned {
+            return TRANSPOSED ? matrix[column][lane / 4] : matrix[lane / 4][column];
+        };
+        to[i] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+    }
     __syncthreads();
 }
 

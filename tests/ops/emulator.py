@@ -75,7 +75,7 @@ def as_array(argument):
     return np.array(0 if argument is None else argument)
 
 
-def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0):
+def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0, early=False):
     assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= kernel.max_shared
     library = load(kernel, variant, index_type(extent))
     values = [as_array(argument) for argument in args]

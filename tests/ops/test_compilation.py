@@ -20,7 +20,7 @@ every_file = pytest.mark.parametrize("kernels", FILES.values(), ids=FILES)
 
 
 def test_every_kernel_in_the_sources_is_listed():
-    declaration = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)"
+    declaration = r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)"
     files = (resources.files("tsm") / "kernels").iterdir()
     names = [name for file in files for name in re.findall(declaration, file.read_text())]
     assert sorted(names) == [kernel.name for kernel in KERNELS]
@@ -53,12 +53,12 @@ def assert_compiles(kernels, variants, architecture, index_type):
 
 @every_file
 def test_the_first_and_last_variants_compile_without_warnings(kernels):
-    assert_compiles(kernels, lambda k: (k.variants[0], k.variants[-1]), "sm_90", "int")
+    assert_compiles(kernels, lambda k: (k.variants[0], k.variants[-1]), "sm_90a", "int")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("index_type", INDEX_TYPES)
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a", "sm_120"])
 @every_file
 def test_every_variant_compiles_without_warnings(kernels, architecture, index_type):
     assert_compiles(kernels, lambda k: k.variants, architecture, index_type)

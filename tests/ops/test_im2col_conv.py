@@ -1,8 +1,18 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
+from torch.func import functional_call
 
-from tests.ops.checks import assert_refuses, on_gpu
+from tests.ops.checks import (
+    LAYOUTS,
+    assert_matches,
+    assert_refuses,
+    on_gpu,
+    on_kernels,
+    whole_numbers,
+)
 from tsm import Im2ColConv2d
 from tsm.ops import _im2col_conv
 
@@ -88,3 +98,29 @@ def test_refuses(device):
     assert_refuses(ValueError, r"\[N, 3, H, W\].*\(1, 2, 5, 5\)", conv, x[:, :2])
     assert_refuses(ValueError, "does not fit", conv, x[:, :, :2])
     assert_refuses(TypeError, "float32 like the weight, got torch.float64", conv, x.double())
+
+
+@on_kernels
+@settings(max_examples=20)
+@given(
+    taps=st.tuples(*[st.integers(1, 4)] * 2),
+    stride=st.tuples(*[st.integers(1, 3)] * 2),
+    dilation=st.tuples(*[st.integers(1, 2)] * 2),
+    padding=st.tuples(*[st.integers(0, 3)] * 2),
+    groups=st.integers(1, 2),
+    layout=st.sampled_from(LAYOUTS[:5]),
+)
+def test_half_precision_in_channels_last_writes_no_columns(
+    backend, taps, stride, dilation, padding, groups, layout
+):
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    conv = Im2ColConv2d(16, 48, taps, bias=False, **settings)
+    x = whole_numbers((2, 24, 7, 9), torch.bfloat16, backend.device, "channels_last")[:, 4:20]
+    weight = whole_numbers(conv.weight.shape, x.dtype, x.device, layout)
+    assert_matches(
+        lambda x, weight: functional_call(conv, {"weight": weight}, x),
+        lambda x, weight: torch.conv2d(x, weight, **settings),
+        [x, weight],
+        layout,
+    )
+    assert {"gemm", "gemm_over_rows"} == set(backend.launched)

@@ -100,8 +100,8 @@ def test_every_odd_file_gives_the_cpus_frames(helped):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("helped", ["cuda"], indirect=True)
-def test_real_files_give_the_cpus_frames(helped, external_data):
-    assert_same_frames(*videos_in(external_data / "videos/real"), step=3)
+def test_other_peoples_files_give_the_cpus_frames(helped, external_data):
+    assert_same_frames(*videos_in(external_data / "videos"), step=3)
 
 
 def test_the_cpu_takes_over_at_damage(helped, tmp_path, caplog):

@@ -1,11 +1,13 @@
 """Convolution as im2col and a matrix product, a few images at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, ArgumentTypeError
+from tsm.ops import _implicit_conv
 from tsm.ops._checks import check_same_device, check_tensor
 from tsm.ops._dispatch import apply, define, memory_format_of, needs_standard_ops
 from tsm.ops._im2col import to_columns, to_images
@@ -13,6 +15,8 @@ from tsm.ops._runtime import sum_dtype
 from tsm.ops._windows import Geometry, axes, checked_geometry
 
 SCRATCH_BYTES = 256 * 2**20
+
+Gradient = Callable[[Tensor, Tensor, Tensor, Geometry, int], Tensor]
 
 
 def _grouped_columns(x: Tensor, geometry: Geometry, groups: int) -> Tensor:
@@ -65,6 +69,8 @@ def _allocate(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Ten
 
 def _convolve(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
     out = _allocate(x, weight, geometry, groups)
+    if _implicit_conv.suits(x, weight, groups):
+        return _implicit_conv.convolve(x, weight, out, geometry, groups)
     for images in _chunks(x, weight, geometry, groups):
         out[images] = reference(x[images], weight, geometry, groups)
     return out
@@ -92,19 +98,27 @@ def _grad_weight(
     return total.to(weight.dtype)
 
 
+def _implicit_or(implicit: Gradient, explicit: Gradient) -> Gradient:
+    def choose(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Tensor:
+        way = implicit if _implicit_conv.suits(x, weight, groups) else explicit
+        return way(grad, x, weight, geometry, groups)
+
+    return choose
+
+
 # As ops these stay whole under torch.compile, which would otherwise keep the columns for backward.
 _ARGUMENTS = "Tensor x, Tensor weight, SymInt[] geometry, SymInt groups) -> Tensor"
 _ANY_DEVICE = "CompositeExplicitAutograd"
 _op = define(f"im2col_conv({_ARGUMENTS}", _convolve, _allocate, _ANY_DEVICE)
 _grad_x_op = define(
     f"im2col_conv_grad_x(Tensor grad, {_ARGUMENTS}",
-    _grad_x,
+    _implicit_or(_implicit_conv.grad_x, _grad_x),
     lambda grad, x, *_: torch.empty_like(x),
     _ANY_DEVICE,
 )
 _grad_weight_op = define(
     f"im2col_conv_grad_weight(Tensor grad, {_ARGUMENTS}",
-    _grad_weight,
+    _implicit_or(_implicit_conv.grad_weight, _grad_weight),
     lambda grad, x, weight, *_: torch.empty_like(weight),
     _ANY_DEVICE,
 )
@@ -137,7 +151,8 @@ def _autocast(x: Tensor) -> Tensor:
 class Im2ColConv2d(nn.Conv2d):
     """`nn.Conv2d`, computed as im2col and a matrix product. Same arguments, same state dict.
 
-    It takes as many images at a time as fit in 256 MiB, and backward makes their columns again.
+    In half precision and channels_last, the product gathers the columns as it goes. Otherwise it
+    takes as many images at a time as fit in 256 MiB, and backward makes their columns again.
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -61,14 +61,19 @@ class Kernel:
     """A kernel template in `kernels/<file>.cu`, with every variant that may be launched."""
 
     def __init__(
-        self, file: str, name: str, variants: Iterable[Variant], max_shared: int = SHARED_BYTES
+        self,
+        file: str,
+        name: str,
+        variants: Iterable[Variant],
+        max_shared: int = SHARED_BYTES,
+        headers: tuple[str, ...] = (),
     ) -> None:
         self.file, self.name, self.variants = file, name, tuple(dict.fromkeys(variants))
-        self.max_shared = max_shared
+        self.max_shared, self.headers = max_shared, ("common", *headers)
         self._loaded: dict[tuple[Variant, str, int], Callable[..., None]] = {}
 
     def source(self, index_type: str) -> str:
-        """The header is joined on, not included, so that CuPy's disk cache sees its changes."""
+        """Headers are joined on, not included, so that CuPy's disk cache sees their changes."""
         folder = resources.files("tsm") / "kernels"
         if not folder.is_dir():
             raise TSMError(
@@ -77,7 +82,7 @@ class Kernel:
             )
         return f"using Index = {index_type};\n" + "".join(
             f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}'
-            for name in ("common.cuh", f"{self.file}.cu")
+            for name in (*(f"{header}.cuh" for header in self.headers), f"{self.file}.cu")
         )
 
     def expression(self, variant: Variant) -> str:
@@ -92,10 +97,12 @@ class Kernel:
         extent: int,
         threads: int = THREADS,
         shared: int = 0,
+        early: bool = False,
     ) -> None:
         """Runs on the device of the first argument. None is a null pointer.
 
-        `extent` bounds every index and length, and decides how wide the kernel's `Index` is.
+        `extent` bounds every index and length, and decides how wide the kernel's `Index` is. An
+        `early` kernel calls `wait_for_turn`, so a graph may start it before the last has ended.
         """
         device = args[0].get_device()
         values = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
@@ -105,7 +112,10 @@ class Kernel:
             key = (variant, index_type(extent), device)
             kernel = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key[:2]))
             stream = _stream(torch._C._cuda_getCurrentRawStream(device))
-            kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
+            if early and torch.cuda.is_current_stream_capturing() and _starts_early(device):
+                _launch_early(kernel, blocks, threads, shared, stream, values)
+            else:
+                kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
         finally:
             if previous != device:
                 torch.cuda._maybe_exchange_device(previous)
@@ -114,14 +124,51 @@ class Kernel:
     def _load(self, variant: Variant, index_type: str) -> Callable[..., None]:
         import cupy
 
-        name = self.expression(variant)
+        name, options = self.expression(variant), OPTIONS + _wgmma_options(self)
         module = cupy.RawModule(
-            code=self.source(index_type), options=OPTIONS, name_expressions=[name]
+            code=self.source(index_type), options=options, name_expressions=[name]
         )
         function = module.get_function(name)
         if self.max_shared > SHARED_BYTES:
-            function.max_dynamic_shared_size_bytes = self.max_shared
+            limit = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+            function.max_dynamic_shared_size_bytes = min(self.max_shared, limit)
         return function
+
+
+@functools.cache
+def _starts_early(device: int) -> bool:
+    """CuPy cannot ask for it. NVIDIA's bindings can, which torch brings on Linux."""
+    return torch.cuda.get_device_capability(device) >= (9, 0) and bool(
+        find_spec("cuda") and find_spec("cuda.bindings")
+    )
+
+
+def _launch_early(
+    kernel: Any, blocks: int, threads: int, shared: int, stream: _Stream, values: tuple[Any, ...]
+) -> None:
+    from cuda.bindings import driver
+
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream.ptr)
+    config.attrs, config.numAttrs = [attribute], 1
+    arguments = [np.array(0 if value is None else value) for value in values]
+    addresses = np.array([argument.ctypes.data for argument in arguments], np.uint64)
+    function = driver.CUfunction(kernel.kernel.ptr)
+    (status,) = driver.cuLaunchKernelEx(config, function, addresses.ctypes.data, 0)
+    if status:
+        raise RuntimeError(f"{kernel.name} could not be launched: {status!r}")
+
+
+def _wgmma_options(kernel: Kernel) -> tuple[str, ...]:
+    """CuPy adds its own -arch after this one, and an older NVRTC refuses to be told twice."""
+    from cupy.cuda import nvrtc
+
+    is_hopper = "tensor_cores" in kernel.headers and torch.cuda.get_device_capability() == (9, 0)
+    return ("-arch=sm_90a",) if is_hopper and nvrtc.getVersion() >= (12, 9) else ()
 
 
 @naming_cupy_cache()

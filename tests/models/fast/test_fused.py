@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import tsm
-from tests.models.networks import RESNETS, small_tsm
+from tests.models.networks import RESNETS, first_stages, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine
 from tsm.ops.resnet import _batch_norm_launch
@@ -127,6 +127,24 @@ def test_as_close_to_float64_as_the_plain_path(backend, backbone, dtype, side):
     ours = errors(step(fused, clips, dtype), truth)
     assert {name: (ours[name], stock[name]) for name in truth if ours[name] > 2 * stock[name]} == {}
     backend.assert_ran("batch_norm_apply")
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("options", "frozen", "folds"),
+    [({}, False, 6), ({"shift_ratio": 0.1}, True, 5), ({"backbone": "resnet26d"}, False, 4)],
+    ids=["plain", "ragged groups and a frozen norm", "resnet-d"],
+)
+def test_folded_bottlenecks_are_as_close_to_float64(backend, options, frozen, folds):
+    fused = first_stages(small_tsm(**{"backbone": "resnet26"} | options)).to(backend.device)
+    fused.backbone.layer1[1].bn3.train(not frozen)
+    plain, wide = deepcopy(fused), deepcopy(fused).double()
+    count, height = (4, 96) if backend.name == "cuda" else (2, 36)
+    plain.fused, clips = False, torch.randn(count, 3, 3, height, height - 6, device=backend.device)
+    truth = step(wide, clips.double())
+    stock, ours = (errors(step(model, clips, torch.bfloat16), truth) for model in (plain, fused))
+    assert {name: (ours[name], stock[name]) for name in truth if ours[name] > 2 * stock[name]} == {}
+    assert backend.launched.count("fold_norm") == folds
 
 
 class Doubled(BasicBlock):

@@ -76,7 +76,7 @@ def test_matches_the_reference_in_float64(backend, dtype, data, kind, layout):
         return branch, whole_skip, *grads, *modules.buffers()
 
     def ours(*args):
-        branch, skip, front, _ = run(*args, fork=fork)
+        branch, skip, front, *_ = run(*args, fork=fork)
         whole = skip if front is None else torch.cat([front, skip[:, front.shape[1] :]], dim=1)
         return branch, skip, whole
 

@@ -1,7 +1,7 @@
-"""The training path of a ResNet on CUDA: cuDNN's convolutions with fused ops between them."""
+"""The training path of a ResNet on CUDA: convolutions with fused ops between them."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from tsm.models.fast.replay import release_graphs, run_or_replay
 from tsm.models.fast.resnet import Block, Parts, read_resnet
 from tsm.ops import _dispatch
+from tsm.ops._gemm import has_tensor_cores
 from tsm.ops._runtime import WHOLE_PACKS, packed_nhwc
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet import _stem
 from tsm.ops.resnet._batch_norm import Forked, Skip, batch_norm_relu
 from tsm.ops.resnet._batch_norm_launch import Fork, Scratch
+from tsm.ops.resnet._bottleneck import enter, leave
 
 Follower = Block | nn.Module | None
 
@@ -68,14 +70,28 @@ class _Pass:
             # Stage by stage, so that DDP has gradients to send while the backward pass goes on.
             weights = self.weights([block for block in stage if isinstance(block, Block)])
             for block, follower in zip(stage, followers, strict=False):
-                if isinstance(block, Block):
-                    state = self.block(block, state, weights, follower)
-                else:
+                if not isinstance(block, Block):
                     state = _unforked(block(state.branch))
+                elif self.folds(block):
+                    state = self.folded_block(block, state, next(weights), follower)
+                else:
+                    state = self.block(block, state, weights, follower)
         return state.branch
 
+    def folds(self, block: Follower) -> TypeGuard[Block]:
+        """Whether its wide BatchNorms go into the weights before them."""
+        return (
+            isinstance(block, Block)
+            and block.has_pointwise_ends
+            and not block.pool
+            and all(norm.training for _, norm in block.all_layers[2:])
+            and has_tensor_cores(self.frames.device, self.dtype)
+        )
+
     def weights(self, blocks: list[Block]) -> Iterator[Tensor]:
-        weights = [layer.conv.weight for block in blocks for layer in block.all_layers]
+        """Those of cuDNN's convolutions."""
+        layers = (block.layers[1:2] if self.folds(block) else block.all_layers for block in blocks)
+        weights = [conv.weight for own in layers for conv, _ in own]
         if weights and self.dtype != torch.float32:
             weights = _Cast.apply(self.dtype, *weights)
         return iter(weights)
@@ -91,12 +107,12 @@ class _Pass:
             x = _stem.from_cells(torch.conv2d(_stem.cells(frames, self.dtype), weight), pixels)
         else:
             x = stem.conv(frames.contiguous(memory_format=torch.channels_last)).to(self.dtype)
-        return batch_norm_relu(x, stem.norm, self.scratch, pool=True, fork=_fork(x, follower))
+        return batch_norm_relu(x, stem.norm, self.scratch, pool=True, fork=self.fork(x, follower))
 
     def block(
         self, block: Block, state: Forked, weights: Iterator[Tensor], follower: Follower
     ) -> Forked:
-        x, skip, front, fork = state
+        x, skip, front, fork, _ = state
         if fork is None:
             x = skip = packed_nhwc(x.to(self.dtype))
         if block.shift and not (fork and fork.groups.moving_channels):
@@ -114,7 +130,30 @@ class _Pass:
             else:
                 skip = _convolve(conv, block.pool(skip) if block.pool else skip, next(weights))
             added = Skip(skip, module=norm)
-        return batch_norm_relu(x, last.norm, self.scratch, added, fork=_fork(x, follower))
+        return batch_norm_relu(x, last.norm, self.scratch, added, fork=self.fork(x, follower))
+
+    def folded_block(
+        self, block: Block, state: Forked, weight: Tensor, follower: Follower
+    ) -> Forked:
+        x, (first, middle, *wide) = packed_nhwc(state.branch.to(self.dtype)), block.all_layers
+        stride = block.downsample.conv.stride[0] if block.downsample else 1
+        if shift := block.gathered_shift(*x.shape[:2]):
+            x, skip = enter(x, first.conv.weight, state.mask, shift, stride)
+        else:
+            assert block.shift
+            skip = x[..., ::stride, ::stride]
+            x, _ = enter(packed_nhwc(block.shift(x)), first.conv.weight, None, Groups(), 1)
+        x = batch_norm_relu(x, first.norm, self.scratch).branch
+        x = batch_norm_relu(_convolve(middle.conv, x, weight), middle.norm, self.scratch).branch
+        shape = len(x), wide[0].norm.num_features
+        is_taken = self.folds(follower) and follower.gathered_shift(*shape) is not None
+        out, mask = leave(x, skip, wide, hands_over_mask=is_taken)
+        return Forked(out, out, mask=mask)
+
+    def fork(self, x: Tensor, follower: Follower) -> Fork | None:
+        if not isinstance(follower, Block) or self.folds(follower):
+            return None
+        return _fork(x, follower)
 
 
 def _unforked(x: Tensor) -> Forked:
@@ -125,11 +164,9 @@ def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     return torch.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
-def _fork(x: Tensor, follower: Follower) -> Fork | None:
+def _fork(x: Tensor, follower: Block) -> Fork:
     """How a result with x's frames and channels is best handed to the block that follows."""
-    if not isinstance(follower, Block):
-        return None
-    groups = follower.groups(x) or Groups()
+    groups = follower.groups(*x.shape[:2]) or Groups()
     if follower.downsample is None:
         return Fork(groups, groups.moving_channels)
     conv = follower.downsample.conv

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tsm.models.causal import CachedShift
 from tsm.models.shift import ShiftedConv2d
 from tsm.models.stock import has_global_hooks, is_bare, is_library_code
+from tsm.ops._gemm_launch import STEP
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
 from tsm.ops.resnet._batch_norm import CHANNEL_UNIT
 
@@ -36,12 +37,25 @@ class Block(NamedTuple):
     def all_layers(self) -> list[Layer]:
         return [*self.layers, self.downsample] if self.downsample else self.layers
 
-    def groups(self, x: Tensor) -> Groups | None:
-        """The shift of a tensor with x's frames and channels, if it moves whole packs."""
+    @property
+    def has_pointwise_ends(self) -> bool:
+        """Whether it is a bottleneck whose 1x1 convolutions can be our GEMM."""
+        if len(self.layers) != 3 or (
+            self.downsample and not _is_pointwise(self.downsample.conv, 2)
+        ):
+            return False
+        return _is_pointwise(self.layers[0].conv) and _is_pointwise(self.layers[2].conv)
+
+    def gathered_shift(self, frames: int, channels: int) -> Groups | None:
+        """As `groups`, but to have no shift is one that a GEMM can gather too."""
+        return self.groups(frames, channels) if self.shift else Groups()
+
+    def groups(self, frames: int, channels: int) -> Groups | None:
+        """The shift of such a tensor, if it moves whole packs."""
         shift = self.shift
-        if not isinstance(shift, TemporalShift) or len(x) % shift.num_segments:
+        if not isinstance(shift, TemporalShift) or frames % shift.num_segments:
             return None
-        return _groups(x.shape[1], shift.num_segments, shift.shift_ratio, shift.direction)
+        return _groups(channels, shift.num_segments, shift.shift_ratio, shift.direction)
 
 
 class Stem(NamedTuple):
@@ -168,6 +182,15 @@ def _is_conv(conv: Any, kind: type = nn.Conv2d) -> bool:
         and type(conv.padding) is tuple
         and conv._parameters.get("bias") is None
         and _is_float32(conv._parameters.get("weight"))
+    )
+
+
+def _is_pointwise(conv: nn.Conv2d, largest_stride: int = 1) -> bool:
+    outputs, inputs, *taps = conv.weight.shape
+    return (
+        (taps, conv.padding, conv.groups) == ([1, 1], (0, 0), 1)
+        and conv.stride[0] == conv.stride[1] <= largest_stride
+        and outputs % STEP == inputs % STEP == 0
     )
 
 

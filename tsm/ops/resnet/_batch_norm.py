@@ -27,6 +27,8 @@ class Forked(NamedTuple):
     front: Tensor | None = None
     """If present, the skip's first channels. Its memory is then the branch's, shifted in those."""
     fork: Fork | None = None
+    mask: Tensor | None = None
+    """If present, the next block has to apply this mask of the ReLU to the gradient."""
 
 
 class Skip(NamedTuple):
@@ -173,6 +175,11 @@ def batch_norm_relu(
 
 
 def _inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, ...]:
+    return packed_nhwc(x), *checked_inputs(x, module)
+
+
+def checked_inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, Any]:
+    """The weight and the bias of a module that can normalise x."""
     weight, bias = module._parameters["weight"], module._parameters["bias"]
     assert weight is not None
     if x.shape[1] != len(weight) or (module.training and x.numel() == x.shape[1]):
@@ -182,4 +189,4 @@ def _inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, ...]:
         )
     if weight.device != x.device:
         raise ArgumentError(f"a BatchNorm is on {weight.device}, but its input is on {x.device}")
-    return packed_nhwc(x), weight, bias
+    return weight, bias

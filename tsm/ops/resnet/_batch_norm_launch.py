@@ -1,7 +1,7 @@
 """Lays the fused BatchNorm's passes over the GPU, and launches them. All tensors are NHWC."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -101,19 +101,28 @@ def _launch(kernel: Kernel, plan: _Plan, x: Tensor, *args: object, skip: str = "
     )
 
 
+def running_statistics(module: nn.BatchNorm2d) -> tuple[Any, ...]:
+    """The mean, the variance, the count and the momentum, as the kernels take them."""
+    mean, variance, batches = map(module._buffers.get, _BUFFERS)
+    assert batches is not None
+    momentum = 1 / (int(batches) + 1) if module.momentum is None else float(module.momentum)
+    return mean, variance, batches, momentum
+
+
 def statistics(
     x: Tensor, module: nn.BatchNorm2d, weight: Tensor, bias: Tensor, scratch: Scratch
 ) -> Norm:
     """The batch's, which also update the running ones; or the running ones, if they are frozen."""
-    running_mean, running_var, batches = map(module._buffers.get, _BUFFERS)
-    assert running_mean is not None and running_var is not None and batches is not None
     if not module.training:
-        return Norm(running_mean, running_var, weight, bias, float(module.eps))
-    momentum = 1 / (int(batches) + 1) if module.momentum is None else float(module.momentum)
+        frozen: Any = map(module._buffers.get, _BUFFERS[:2])
+        return Norm._make((*frozen, weight, bias, float(module.eps)))
     mean, variance = torch.empty_like(weight), torch.empty_like(weight)
     plan = _plan(x.shape, x.itemsize, scratch.blocks)
     _launch(
-        *(_STATISTICS, plan, x, mean, variance, running_mean, running_var, batches, momentum),
+        _STATISTICS,
+        plan,
+        x,
+        *(mean, variance, *running_statistics(module)),
         *(scratch.partials, scratch.arrivals, plan.grid),
     )
     return Norm(mean, variance, weight, bias, float(module.eps))

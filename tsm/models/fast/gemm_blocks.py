@@ -1,0 +1,123 @@
+"""A ResNet's blocks for inference in half precision, with no shifted or downsampled tensor.
+
+Our GEMM takes each convolution that has something to gather, and every 1x1 one. cuDNN is quicker
+at the others.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tsm.models.fast.folded_conv import FoldedConv, fold_block
+from tsm.models.fast.resnet import Block
+from tsm.ops._gemm import empty_nhwc, gemm, has_tensor_cores
+from tsm.ops._gemm_launch import MAX_TAPS, STEP, Window
+from tsm.ops._runtime import packed_nhwc
+from tsm.ops._temporal_shift import Groups
+from tsm.ops.resnet._gemm_chain import GemmChain
+
+
+def suits_gemm(block: Block | nn.Module, dtype: torch.dtype) -> bool:
+    if not isinstance(block, Block):
+        return False
+    first, last = block.layers[0].conv, block.layers[-1].conv
+    side = [block.downsample.conv] if block.downsample else []
+    return (
+        has_tensor_cores(first.weight.device, dtype)
+        and all(
+            conv.groups == 1
+            and conv.weight.shape[1] % STEP == 0
+            and max(conv.weight.shape[2:]) <= MAX_TAPS
+            for conv in (first, last, *side)
+        )
+        and all(Window.of(conv)._replace(stride=(1, 1)) == Window() for conv in side)
+    )
+
+
+class Opened(NamedTuple):
+    """A block after its first convolution."""
+
+    branch: Tensor
+    skip: Tensor
+    """The pixels of the input that the skip connection takes."""
+
+
+class GemmConv:
+    def __init__(self, conv: FoldedConv, side: FoldedConv | None, dtype: torch.dtype) -> None:
+        weights = [each.weight.movedim(1, 3).flatten(1) for each in (conv, side) if each]
+        self.weight, self.bias = torch.cat(weights, 1).to(dtype), conv.bias
+        self.window = Window.of(conv)
+
+    def __call__(self, x: Tensor, shift: Groups | None = None, **added: Any) -> Tensor:
+        out = empty_nhwc(x, len(self.weight), self.window.fits(x.shape[2:]))
+        shift = shift or Groups()
+        return gemm(
+            x, self.weight, out, window=self.window, shift=shift, bias=self.bias, relu=True, **added
+        )
+
+
+class GemmBlock:
+    def __init__(self, block: Block, dtype: torch.dtype) -> None:
+        (first, *inner, last), side = fold_block(block)
+        self.block, self.inner = block, [conv.to(dtype) for conv in inner]
+        self.first, self.stride = GemmConv(first, None, dtype), side.stride if side else (1, 1)
+        is_ours = side or Window.of(last) == Window()
+        self.last = GemmConv(last, side, dtype) if is_ours else last.to(dtype)
+
+    def open(self, x: Tensor) -> Opened:
+        block, (down, across) = self.block, self.stride
+        shift = block.groups(*x.shape[:2])
+        branch = self.first(packed_nhwc(block.shift(x)) if block.shift and not shift else x, shift)
+        skip = packed_nhwc(block.pool(x)) if block.pool else x
+        return Opened(branch, skip if self.stride == (1, 1) else skip[..., ::down, ::across])
+
+    def middle(self, x: Tensor) -> Tensor:
+        for conv in self.inner:
+            x = conv.relu(x)
+        return x
+
+    def close(self, x: Tensor, skip: Tensor) -> Tensor:
+        if isinstance(self.last, FoldedConv):
+            return self.last.relu(x, skip)
+        return self.last(x, side=skip) if self.block.downsample else self.last(x, skip=skip)
+
+
+class Joint:
+    """Closes a block and opens the next, if it pays in one kernel that spares a wide read."""
+
+    def __init__(self, block: GemmBlock, follower: GemmBlock) -> None:
+        self.block, self.follower, self.chain = block, follower, None
+        last, first = block.last, follower.first
+        if (
+            isinstance(last, GemmConv)
+            and last.window == first.window == Window()
+            and not follower.block.pool
+            and follower.stride in ((1, 1), (2, 2))
+            and GemmChain.fits(last.weight, first.weight)
+        ):
+            self.chain = GemmChain((last.weight, last.bias), (first.weight, first.bias))
+
+    def __call__(self, x: Tensor, skip: Tensor) -> Opened:
+        follower = self.follower
+        if self.chain:
+            shift = follower.block.gathered_shift(len(x), follower.first.weight.shape[1])
+            if shift and self.chain.pays(x, shift):
+                return Opened(*self.chain(x, skip, shift, halved=follower.stride == (2, 2)))
+        return follower.open(self.block.close(x, skip))
+
+
+class GemmBlocks:
+    """Blocks in a row. They take a packed NHWC tensor."""
+
+    def __init__(self, blocks: Iterable[Block], dtype: torch.dtype) -> None:
+        own = [GemmBlock(block, dtype) for block in blocks]
+        self.first, self.joints, self.last = own[0], [*starmap(Joint, pairwise(own))], own[-1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, skip = self.first.open(x)
+        for joint in self.joints:
+            x, skip = joint(joint.block.middle(x), skip)
+        return self.last.close(self.last.middle(x), skip)
