@@ -1,11 +1,12 @@
 """Times whole commands on 1080p H.264: python -m benchmarks.end_to_end CLIP [PART ...]
 
 CLIP is any real video, from which the recordings are made. Each figure stands beside its yardstick
-from the same run. Exits with 1 if a target is missed.
+from the same run. Exits with 1 if a target is missed. Linux only.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,12 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
+def peak_mebibytes(pid: int) -> float:
+    """Not from getrusage, whose peak for a child starts at that of its parent."""
+    found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
 @dataclass
 class Bench:
     folder: Path
@@ -79,10 +86,11 @@ class Bench:
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         with (log := self.folder / "log").open("w") as file:
             process = subprocess.Popen(command, cwd=checkout, env=env, stdout=file, stderr=file)
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
+            while process.poll() is None:
+                self.peak = peak_mebibytes(process.pid) or self.peak
+                time.sleep(0.01)
+        if process.returncode:
             raise SystemExit(log.read_text())
-        self.peak = usage.ru_maxrss / 1024
         return time.perf_counter() - start
 
     def tsm(self, *arguments: object, checkout: Path | None = None) -> float:
