@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import tsm
 from tests.recordings import write_recording
@@ -113,6 +114,16 @@ def test_features_are_computed_anew_only_if_they_differ(
 ):
     tsm.train(data, tmp_path / "run", config=features_config(cache, train__epochs=1) | change)
     assert len(encoded) == passes
+
+
+def test_a_changed_layer_without_weights_gets_features_of_its_own(data, tmp_path, encoded):
+    model = tsm.TSM(3, "test_resnet", 2, shift="none")
+    config = features_config(tmp_path / "cache", train__epochs=1)
+    for number, (kind, passes) in enumerate([(nn.ReLU, VIDEOS), (nn.ReLU, 0), (nn.GELU, VIDEOS)]):
+        model.backbone.act1 = kind()
+        encoded.clear()
+        tsm.train(data, tmp_path / str(number), config=config, model=model)
+        assert len(encoded) == passes
 
 
 def test_folds_share_the_features_but_for_a_changed_video(data, tmp_path, encoded, capsys):

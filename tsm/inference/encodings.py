@@ -109,4 +109,5 @@ def _identity(model: TSM, engine: Engine) -> object:
         weights.update(storable(tensor).flatten().view(torch.uint8).numpy().data)
     network = {k: v for k, v in model.architecture.items() if k not in LATER_ARGUMENTS}
     way = engine.device.type, str(engine.dtype), model.fused, version("torch"), version("timm")
-    return weights.hexdigest(), network, way
+    # The layers too, as a user may have changed an activation, a stride or the pooling.
+    return weights.hexdigest(), network, repr(model.backbone), way
