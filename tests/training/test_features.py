@@ -14,7 +14,7 @@ from torch import nn
 
 import tsm
 from tests.recordings import write_recording
-from tests.toys import write_colours
+from tests.toys import ColourModel, write_colours
 from tests.training.runs import features_config
 from tsm import files
 from tsm.cache_folder import copies_in
@@ -224,8 +224,17 @@ def test_what_would_be_ignored_is_refused(data, tmp_path):
         tsm.train(data, tmp_path, config=config)
     model = tsm.TSM(3, "test_resnet", 2, shift="none")
     model.backbone.register_forward_hook(lambda *_: None)
-    with pytest.raises(tsm.TSMError, match="without hooks"):
-        tsm.train(data, tmp_path, config=features_config(False), model=model)
+    for given in model, ColourModel(), tsm.TSM(3, "test_resnet", 2):
+        with pytest.raises(tsm.TSMError, match=r'tsm.TSM with shift="none".* without hooks'):
+            tsm.train(data, tmp_path, config=features_config(False), model=given)
+
+
+def test_a_size_that_the_backbone_cannot_take_is_named(data, tmp_path):
+    model = tsm.TSM(3, "test_vit", 2, shift="none", size=16)
+    model.backbone.dynamic_img_size = False
+    with pytest.raises(tsm.TSMError, match=r"built with size=16 .* frames of 32x32"):
+        config = features_config(False, eval__size=32)
+        tsm.train(data, tmp_path, config=config, model=model)
 
 
 def test_a_frozen_backbone_alone_keeps_its_augmentation(data, tmp_path, encoded):

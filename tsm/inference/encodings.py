@@ -45,7 +45,7 @@ class Encodings:
     def fill(self, plans: Sequence[Views], model: TSM, precision: Precision) -> None:
         engine, config = Engine(model, precision), self._config
         if not config.cache:
-            for _ in self._compute(self._lacking(plans), engine):
+            for _ in self._compute(self._lacking(plans), model, engine):
                 pass
             return
         folder, width = cache_folder(config.cache), model.classifier.in_features
@@ -60,7 +60,7 @@ class Encodings:
                 say(f"Using the features in {folder}.")
                 return
             store = None if rank() else cache.storing(lacking)
-            for plan, features in self._compute(lacking, engine):
+            for plan, features in self._compute(lacking, model, engine):
                 if store:
                     store(plan, features)
 
@@ -74,10 +74,12 @@ class Encodings:
         self._held |= {key: features for key, features in stored.items() if features is not None}
         return self._lacking(plans)
 
-    def _compute(self, plans: list[Views], engine: Engine) -> Iterator[tuple[Views, np.ndarray]]:
+    def _compute(
+        self, plans: list[Views], model: TSM, engine: Engine
+    ) -> Iterator[tuple[Views, np.ndarray]]:
         frames = sum(plan.most * plan.steps.num_segments for plan in plans)
         say(f"Taking {frames} frames through the backbone, once.")
-        own = self._encode(plans[rank() :: processes()], engine)
+        own = self._encode(plans[rank() :: processes()], model, engine)
         with ProgressBar("features", len(plans)) as bar:
             for at in range(0, len(plans), processes()):
                 results = everyone(lambda: next(own, None))
@@ -88,12 +90,14 @@ class Encodings:
                         yield plan, result
                     bar.advance(1)
 
-    def _encode(self, plans: list[Views], engine: Engine) -> Iterator[np.ndarray | Failure]:
+    def _encode(
+        self, plans: list[Views], model: TSM, engine: Engine
+    ) -> Iterator[np.ndarray | Failure]:
         """Clip by clip, or the last digits would depend on which others the cache lacked."""
         decoding, workers = Decoding(self._config.decoder), self._config.workers
         for _, alike in groupby(plans, lambda plan: (plan.steps, plan.most)):
             videos = VideoPass(list(alike), decoding, engine.device, workers, batch_size=1)
-            for result in videos.run(lambda clips: engine.encode(clips[0])[None]):
+            for result in videos.run(lambda clips: engine.encode(model.frames_of(clips))[None]):
                 yield result if isinstance(result, Failure) else check_finite(result).numpy()
 
 

@@ -32,7 +32,13 @@ FeatureBatch = list[tuple[Tensor, Label]]
 
 
 def require_fixed_features(config: Config, model: nn.Module | None) -> None:
-    """`model` is the user's own, if there is one."""
+    """`model` is the user's own, if there is one. No flag can change that, so it comes first."""
+    if model is not None and not Engine(model).encodes_frames:
+        raise ArgumentError(
+            "train.on_features runs the backbone on each frame alone, so it needs a tsm.TSM with "
+            'shift="none", without non_local or temporal_pool, and without hooks or modules of '
+            "your own"
+        )
     settings = config.dotted()
     wrong = [
         f"--{name} {'null' if value is None else str(value).lower()}"
@@ -43,11 +49,6 @@ def require_fixed_features(config: Config, model: nn.Module | None) -> None:
         raise ArgumentError(
             "train.on_features computes each frame's features once, so it needs "
             f"{' '.join(wrong)}; or give --train.on_features false"
-        )
-    if model is not None and not Engine(model).encodes_frames:
-        raise ArgumentError(
-            "train.on_features needs a tsm.TSM without hooks or modules of your own, "
-            "as it runs the backbone apart from the rest"
         )
 
 
