@@ -26,7 +26,7 @@ from tsm.data.plans import Views
 from tsm.data.preprocessing import Preprocessing
 from tsm.evaluation.scoring import Scorer
 from tsm.inference.engine import Engine
-from tsm.training import trainer
+from tsm.training import record, trainer
 from tsm.training.features import TrainingFeatures
 from tsm.training.step import TrainingStep
 
@@ -162,6 +162,32 @@ def test_a_crash_keeps_the_features_and_a_stop_resumes_exactly(data, cold, tmp_p
     assert_same_model(tsm.train(data, run, resume=True), cold)
 
 
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_the_best_epoch_waits_for_a_checkpoint(data, cache, tmp_path, monkeypatch, ema):
+    config = features_config(cache, train__epochs=5, train__ema=ema, model__heads=["timing"])
+    config |= {"model.dropout": 0.2, "train.checkpoint_seconds": 1e6}
+    saves, stops, end_epoch, encode = [], [], record.Record.end_epoch, record.encode_model
+
+    def third_is_best(self, step, results, _, checkpoint):
+        end_epoch(self, step, results, self.epoch % 4, checkpoint)
+        if self.epoch - 1 in stops:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(record.Record, "end_epoch", third_is_best)
+    monkeypatch.setattr(record, "encode_model", lambda *given: saves.append(1) or encode(*given))
+    eager = tsm.train(data, tmp_path / "eager", config=config | {"train.checkpoint_seconds": 0})
+    assert len(saves) == 3
+    assert_same_model(tsm.train(data, tmp_path / "lazy", config=config), eager)
+    assert len(saves) == 3 + 2
+    stops.append(4)
+    with pytest.raises(SystemExit):
+        tsm.train(data, run := tmp_path / "stopped", config=config)
+    assert_same_model(run, eager)
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert (metrics["saved_epoch"], len(metrics["epochs"])) == (3, 4)
+    assert_same_model(tsm.train(data, run, resume=True), eager)
+
+
 def test_a_second_run_waits_and_takes_what_the_first_stored(data, cold, tmp_path, encoded, capsys):
     cache, holding, lock = tmp_path / "cache", threading.Event(), files._holding
 
@@ -230,11 +256,9 @@ def test_what_would_be_ignored_is_refused(data, tmp_path):
 
 
 def test_a_size_that_the_backbone_cannot_take_is_named(data, tmp_path):
-    model = tsm.TSM(3, "test_vit", 2, shift="none", size=16)
-    model.backbone.dynamic_img_size = False
+    config = features_config(False, model__backbone="gmlp_ti16_224", eval__size=32)
     with pytest.raises(tsm.TSMError, match=r"built with size=16 .* frames of 32x32"):
-        config = features_config(False, eval__size=32)
-        tsm.train(data, tmp_path, config=config, model=model)
+        tsm.train(data, tmp_path, config=config)
 
 
 def test_a_frozen_backbone_alone_keeps_its_augmentation(data, tmp_path, encoded):

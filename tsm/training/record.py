@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tsm.checkpoints.model_file import MODEL_FILE, ModelInfo, encode_model
 from tsm.distributed import everyone, first_only, rank
@@ -38,6 +38,8 @@ class Record:
         self.loss_sum = torch.zeros((), device=device)
         """Like the steps and the clips, of this process in the current epoch."""
         self._best_accuracy, self._best_file = 0.0, b""
+        self._unsaved: nn.Module | None = None
+        """The best model, while it waits for a checkpoint."""
         self._saved_at = monotonic()
         self._curves = Curves(out)
 
@@ -66,21 +68,31 @@ class Record:
     def end_epoch(
         self, step: TrainingStep, results: dict[str, Any], accuracy: float, checkpoint: bool
     ) -> None:
-        """The checkpoint goes first, and holds all that the other files are written from."""
+        """The checkpoint goes first, and holds all that the other files are written from.
+
+        An epoch on features is as quick as saving the backbone. So a best one waits for the next
+        checkpoint, and so do the metrics, which name the epoch in the model file.
+        """
         if is_best := accuracy >= self._best_accuracy:
             self._best_accuracy, self.metrics["saved_epoch"] = accuracy, self.epoch
-            self._best_file = encode_model(step.result, self.info) if rank() == 0 else b""
+            self._unsaved = None if checkpoint else step.light_copy()
+            if self._unsaved is None:
+                self._encode(step.result)
         first_only(lambda: self._draw_curves(results))
         self.metrics["epochs"].append({"epoch": self.epoch, **results})
         self.steps = self.clips = 0
         self.loss_sum.zero_()
         if checkpoint:
             self.save_checkpoint(step)
-        first_only(lambda: self._publish(is_best))
+        if self._unsaved is None:
+            first_only(lambda: self._publish(is_best))
 
     @phase("saving")
     def save_checkpoint(self, step: TrainingStep) -> None:
         self.mean_loss(step)
+        unsaved, self._unsaved = self._unsaved, None
+        if unsaved is not None:
+            self._encode(unsaved)
         state = {
             "origin": self._origin,
             "videos": self._videos,
@@ -93,6 +105,8 @@ class Record:
             "processes": everyone(self._own_state),
         }
         first_only(lambda: write_checkpoint(self.out / CHECKPOINT_FILE, state))
+        if unsaved is not None:
+            first_only(lambda: self._publish(model=True))
         self._saved_at = monotonic()
 
     def resume(self, step: TrainingStep) -> None:
@@ -124,6 +138,9 @@ class Record:
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(self._device) if on_cuda else None,
         }
+
+    def _encode(self, model: nn.Module) -> None:
+        self._best_file = encode_model(model, self.info) if rank() == 0 else b""
 
     def _publish(self, model: bool) -> None:
         if model:

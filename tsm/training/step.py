@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -91,6 +92,12 @@ class TrainingStep:
     def lr(self) -> float:
         """Of the last update, without any group's multiplier."""
         return self._config.lr * self.schedule.lr_lambdas[0](self.schedule.last_epoch - 1)
+
+    def light_copy(self) -> nn.Module | None:
+        """Of `result`, sharing its backbone, if training is on features and leaves that alone."""
+        if not self._config.on_features:
+            return None
+        return deepcopy(self.result, {id(self.result.backbone): self.result.backbone})
 
     def weights_are_finite(self) -> bool:
         tensors = (*self._model.parameters(), *self._model.buffers())
