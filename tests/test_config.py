@@ -148,3 +148,9 @@ def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     names = [f"{name}.{key}" for name, section in SECTIONS.items() for key in asdict(section())]
     assert [name for name in names if f"| `{name}` |" not in manual] == []
+
+
+def test_an_unknown_setting_of_a_run_may_be_a_newer_one(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("model: {shift_depth: 2}")
+    with pytest.raises(TSMError, match=r"model.shift_depth; .*\nIf a newer tsm wrote it, upgrade"):
+        load_config(path)

@@ -499,7 +499,8 @@ def _parse(settings: dict[str, Any], origin: str) -> dict[str, Any]:
         if name not in defaults:
             close = get_close_matches(name, defaults, n=1)
             hint = f"did you mean {close[0]}?" if close else "see `tsm train --help`"
-            raise ArgumentError(f"{origin}: there is no setting {name}; {hint}")
+            newer = "\nIf a newer tsm wrote it, upgrade." if origin.endswith(CONFIG_FILE) else ""
+            raise ArgumentError(f"{origin}: there is no setting {name}; {hint}{newer}")
         is_columns = name == "data.columns" and isinstance(value, Mapping)
         items = list(value.values()) if is_columns else value
         for item in items if isinstance(items, list | tuple) else [items]:
