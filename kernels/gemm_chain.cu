@@ -39,7 +39,7 @@ __device__ inline void prefetch(const void* address) {
 // long to start a stage's copies as the tensor cores take to multiply it.
 struct BulkCopies {
     void* barrier;
-#if __CUDA_ARCH__ >= 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL  // for sm_120 the compiler would call the driver for each
     __device__ void prepare() const {
         if (threadIdx.x == 0)
             asm volatile("mbarrier.init.shared.b64 [%0], 2;" ::"r"(shared_address(barrier))

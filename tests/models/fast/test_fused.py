@@ -181,6 +181,7 @@ CHANGES = {
     "drop function": lambda net: setattr(net.layer1[0], "drop_path", torch.tanh),
     "skip function": lambda net: setattr(net.layer1[0], "downsample", torch.tanh),
     "own convolution": lambda net: setattr(net.layer1[0].conv2, "_conv_forward", lambda x, *_: -x),
+    "plain stride": lambda net: setattr(net.layer1[0].conv1, "stride", 1),
     "group norm": lambda net: setattr(net.layer2[0].downsample, "1", nn.GroupNorm(4, 128)),
 }
 

@@ -69,7 +69,10 @@ def test_branches_of_different_widths_never_reach_the_kernels():
 
 
 @on_kernels
-def test_the_variance_holds_under_a_mean_1000_times_the_spread(backend):
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_the_variance_holds_under_a_mean_1000_times_the_spread(backend, request, precision):
+    torch.set_float32_matmul_precision(precision)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     conv, norm = layer(64, 64).to(backend.device)
     conv.weight.data.uniform_(0.5, 1)
     norm.momentum = 1

@@ -187,6 +187,7 @@ def _key(frames: Tensor, parts: Parts, parameters: list[Tensor]) -> object:
         (frames.shape, frames.dtype, threading.get_ident()),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision),
+        torch.backends.cuda.matmul.fp32_precision,
         torch.are_deterministic_algorithms_enabled(),
         [(x.data_ptr(), x.requires_grad) for x in parameters],
         [

@@ -179,7 +179,7 @@ def _is_conv(conv: Any, kind: type = nn.Conv2d) -> bool:
     return (
         _is(conv, kind)
         and conv.padding_mode == "zeros"
-        and type(conv.padding) is tuple
+        and type(conv.padding) is type(conv.stride) is type(conv.dilation) is tuple
         and conv._parameters.get("bias") is None
         and _is_float32(conv._parameters.get("weight"))
     )

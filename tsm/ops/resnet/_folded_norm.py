@@ -49,6 +49,8 @@ def _launch(kernel: Kernel, dtype: torch.dtype, rows: int, *args: Any, extent: i
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":  # which can move a variance by 2%
+        return (left.double() @ right.double()).float()
     with torch.autocast(left.device.type, enabled=False):
         return left @ right
 
