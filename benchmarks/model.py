@@ -29,7 +29,8 @@ from benchmarks.timing import environment, wall_microseconds
 from tsm.inference.engine import Engine
 
 CLASSES, SIDE = 400, 224
-FIRST_STEP_TARGET = 3
+FIRST_STEP_TARGET, MEMORY_TARGET = 3, 1.25
+AUTOTUNED = "max-autotune"  # it compiles for minutes, so its cases run only if they are named
 CHECKED_CALLS = 4  # the last ones replay graphs
 CACHES = ("CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
@@ -43,17 +44,22 @@ class Case(NamedTuple):
     clips: int
     target: float
     """How many times as fast as the compiled peer."""
+    mode: str | None = None
+    """torch.compile's. A small batch would be bound by the host, and gets CUDA graphs."""
 
 
 CASES = {
-    "train": Case(True, "resnet50", 32, 1.2),
-    "train-8": Case(True, "resnet50", 8, 1),
-    "train-resnet18": Case(True, "resnet18", 32, 1),
-    "infer": Case(False, "resnet50", 32, 1.55),
-    "infer-8": Case(False, "resnet50", 8, 1),
-    "infer-resnet18": Case(False, "resnet18", 32, 1),
-    "one-clip": Case(False, "resnet50", 1, 1.35),
+    "train": Case(True, "resnet50", 32, 1.6),
+    "train-8": Case(True, "resnet50", 8, 1, "reduce-overhead"),
+    "train-resnet18": Case(True, "resnet18", 32, 1.7),
+    "infer": Case(False, "resnet50", 32, 1.9),
+    "infer-8": Case(False, "resnet50", 8, 1, "reduce-overhead"),
+    "infer-resnet18": Case(False, "resnet18", 32, 1.5),
+    "one-clip": Case(False, "resnet50", 1, 1.7, "reduce-overhead"),
+    "train-autotuned": Case(True, "resnet50", 32, 1, AUTOTUNED),
+    "infer-autotuned": Case(False, "resnet50", 32, 1, AUTOTUNED),
 }
+WITH_PAPERS_WAY = "train", "infer", "one-clip"
 
 
 @dataclass
@@ -118,9 +124,10 @@ def our_step(model: tsm.TSM, clips: Tensor) -> Step:
     return lambda: engine(clips)
 
 
-def peer_step(model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16) -> Step:
-    """Small batches would be bound by the host, and get CUDA graphs."""
-    return step_of(peers.compiled(model, graphs=len(clips) <= 8), clips, dtype)
+def peer_step(
+    model: tsm.TSM, clips: Tensor, dtype: torch.dtype = torch.bfloat16, mode: str | None = None
+) -> Step:
+    return step_of(peers.compiled(model, mode), clips, dtype)
 
 
 def time_step(step: Step, truth: list[Tensor]) -> tuple[float, float]:
@@ -150,15 +157,16 @@ def measure(name: str) -> list[Row]:
     model, clips = inputs(case)
     truth: list[Tensor] = []
     ours = time_ours(model, clips, truth)
-    dtypes = [torch.bfloat16] if case.training else [torch.bfloat16, torch.float16]
-    compiled = min(time_step(peer_step(model, clips, dtype), truth) for dtype in dtypes)
+    is_in_both = not case.training and case.mode != AUTOTUNED
+    dtypes = [torch.bfloat16, torch.float16][: 1 + is_in_both]
+    compiled = min(time_step(peer_step(model, clips, dtype, case.mode), truth) for dtype in dtypes)
     torch.compiler.reset()
     paper: tuple[float | None, ...] = (None, None)
-    if case.target > 1:
+    if name in WITH_PAPERS_WAY:
         paper = time_step(step_of(peers.papers_way(model), clips, torch.float32), truth)
     rows = [Row(name, "ms", ours[0], compiled[0], paper[0], case.target)]
     if name == "train":
-        rows.append(Row("train-memory", "GiB", ours[1], compiled[1], paper[1], 1))
+        rows.append(Row("train-memory", "GiB", ours[1], compiled[1], paper[1], MEMORY_TARGET))
     return rows
 
 
@@ -194,7 +202,7 @@ def main() -> None:
     print("| Case | Unit | tsm | Compiled | Paper's way | Compiled / tsm | Target | Met |")
     print("|---|---|--:|--:|--:|--:|--:|---|")
     rows: list[Row] = []
-    for name in args.cases or names:
+    for name in args.cases or [name for name in names if not name.endswith("autotuned")]:
         for row in measure(name) if name in CASES else [measure_first_step()]:
             print(row, flush=True)
             rows.append(row)

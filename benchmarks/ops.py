@@ -20,7 +20,7 @@ from benchmarks.timing import environment, gpu_microseconds, wall_microseconds
 from tsm import ops
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
-SLOWEST_AGAINST_PYTORCH = 1.05
+SLOWEST_AGAINST_PYTORCH, SLOWEST_AGAINST_CUDNN = 1.05, 2
 HOST_MICROSECONDS = 20
 CONVOLUTIONS = [
     ((64, 64, 56, 56), 64, 3, 1, 1),
@@ -91,10 +91,10 @@ def measure(op: str, dtype: str, case: Case) -> Iterator[Row]:
         yield Row(op, case.label, dtype, direction, ours[i], copy, best_eager, best_compiled, met)
 
 
-def compare_with_cudnn() -> None:
-    print(
-        "\n| Convolution, bf16 NHWC, forward and backward | Im2ColConv2d | cuDNN |\n|---|--:|--:|"
-    )
+def convolutions_are_met() -> bool:
+    print("\n| Convolution, bf16 NHWC, forward and backward | Im2ColConv2d | cuDNN |")
+    print("|---|--:|--:|")
+    ratios = []
     for shape, outputs, taps, stride, padding in CONVOLUTIONS:
         x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
@@ -105,6 +105,8 @@ def compare_with_cudnn() -> None:
             times.append(gpu_microseconds(partial(both_passes, conv, x, torch.randn_like(conv(x)))))
         label = f"{'x'.join(map(str, shape))} to {outputs}, {taps}x{taps}/{stride}"
         print(f"| {label} | {times[0]:.0f} | {times[1]:.0f} |")
+        ratios.append(times[0] / times[1])
+    return max(ratios) <= SLOWEST_AGAINST_CUDNN
 
 
 def both_passes(conv: torch.nn.Conv2d, x: Tensor, grad: Tensor) -> object:
@@ -140,9 +142,10 @@ def main() -> None:
                 print(*rows[-2:], sep="\n", flush=True)
     if args.json:
         args.json.write_text(json.dumps([asdict(row) for row in rows]))
+    met = [row.met for row in rows]
     if "im2col" in (args.ops or CASES):
-        compare_with_cudnn()
-    sys.exit(0 if host_time_is_met() and all(row.met for row in rows) else 1)
+        met.append(convolutions_are_met())
+    sys.exit(0 if host_time_is_met() and all(met) else 1)
 
 
 if __name__ == "__main__":

@@ -46,10 +46,10 @@ def papers_way(like: tsm.TSM) -> nn.Module:
     return Peer(like, shift_by_slices, torch.contiguous_format)
 
 
-def compiled(like: tsm.TSM, graphs: bool) -> nn.Module:
+def compiled(like: tsm.TSM, mode: str | None) -> nn.Module:
     """To be run under autocast. For inference the weights are frozen into the graph."""
     torch.compiler.reset()
     torch._inductor.config.freezing = not like.training
     peer = Peer(like, shift_by_cat, torch.channels_last)
-    peer.compile(fullgraph=True, dynamic=False, mode="reduce-overhead" if graphs else None)
+    peer.compile(fullgraph=True, dynamic=False, mode=mode)
     return peer

@@ -2,7 +2,7 @@
 // forward (statistics, apply) and two backward (parameter gradients, input gradient).
 //
 // Layout: NHWC, that is [row][pack] with a row for each pixel of each frame. The ReLU's mask has a
-// byte for each pack, as [tile][row][lane].
+// byte for each pack of the shifted result, as [tile][row][lane].
 //
 // Threads: the packs of a row are cut into tiles of `lanes`. A thread keeps to one pack, so that
 // its channels' coefficients stay in registers; a team of `lanes` threads takes a row, and a
@@ -54,23 +54,27 @@ struct Thread : Grid {
 struct Fork {
     Divisor width, height, num_segments;
     alignas(8) Index first_end, second_end, first_step, second_step;
-    alignas(8) Index halved, skip_width, skip_height, copied_packs;
+    alignas(8) Index halved, skip_width, skip_height, copied_packs, copy_row_pitch, copy_pack_pitch;
 
     struct Route {
-        Index branch_row, skip_row;
+        Index row, branch_row, skip_row;
         bool in_clip, in_skip;  // a row that leaves its clip stands for the zeros at the other end
     };
 
+    // Of a row of the result, or of the one that ends up in this row OF_BRANCH.
+    template <bool OF_BRANCH>
     __device__ Route route(Index row, Index pack) const {
         const auto [line, x] = split(row, width);
         const auto [frame, y] = split(line, height);
-        const Index step = pack < first_end ? first_step : pack < second_end ? second_step : 0;
-        const Index time = split(frame, num_segments).remainder - step;
+        const Index step = (pack < first_end ? first_step : pack < second_end ? second_step : 0) *
+                           (OF_BRANCH ? 1 : -1);
+        const Index time = split(frame, num_segments).remainder + step;
         const bool in_clip = 0 <= time && time < num_segments.value;
-        const Index frames = in_clip ? -step : step * (num_segments.value - 1);
-        return {row + frames * height.value * width.value,
-                (frame * skip_height + (y >> halved)) * skip_width + (x >> halved), in_clip,
-                !((x | y) & halved)};
+        const Index frames = in_clip ? step : step * (1 - num_segments.value);
+        const Index other = row + frames * height.value * width.value;
+        const Index skip_line = (frame + OF_BRANCH * frames) * skip_height + (y >> halved);
+        return {OF_BRANCH ? other : row, OF_BRANCH ? row : other,
+                skip_line * skip_width + (x >> halved), in_clip, !((x | y) & halved)};
     }
 };
 
@@ -118,13 +122,30 @@ __device__ inline void sum_channels(const Thread& me, Pack<double, N> first, Pac
     if (has_channel) finish(me.tile * channels + threadIdx.x, sums.x, sums.y);
 }
 
+// Notes a channel's statistics, from the sums of its values and of their squares.
+struct Statistics {
+    float *means, *variances, *running_mean, *running_var;
+    long long* batches;
+    double momentum, count;
+
+    __device__ void operator()(Index c, double sum, double squares) const {
+        const double mean = sum / count;
+        const double spread = squares - sum * mean < 0 ? 0 : squares - sum * mean;
+        means[c] = mean, variances[c] = spread / count;
+        running_mean[c] = (1 - momentum) * running_mean[c] + momentum * mean;
+        running_var[c] = (1 - momentum) * running_var[c] + momentum * spread / (count - 1);
+        if (c == 0) ++*batches;
+    }
+};
+
 // Each thread sums distances from one of its own values, and goes on in double: so a mean far
 // above the spread costs the variance no digits.
 template <typename T, int N>
 __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_statistics(const Pack<T, N>* __restrict__ x, float* means, float* variances,
                           float* running_mean, float* running_var, long long* batches,
-                          double momentum, double2* partials, unsigned* arrivals, Grid grid) {
+                          double momentum, double values, double2* partials, unsigned* arrivals,
+                          Grid grid) {
     constexpr int ROWS = 8;
     const Thread me(grid);
     const Index first_row = max(me.rows - 1 - (me.band * ROWS * me.teams + me.team), Index(0));
@@ -147,19 +168,32 @@ __global__ void __launch_bounds__(BLOCK, 1)
         sum.at[e] = distances.at[e] + double(count) * pivot.at[e];
         sum_of_squares.at[e] = squares.at[e] + (sum.at[e] + distances.at[e]) * pivot.at[e];
     }
-    sum_channels(me, sum, sum_of_squares, partials, arrivals, [&](Index c, double s, double ss) {
-        const double mean = s / me.rows, spread = ss - s * mean < 0 ? 0 : ss - s * mean;
-        means[c] = mean, variances[c] = spread / me.rows;
-        running_mean[c] = (1 - momentum) * running_mean[c] + momentum * mean;
-        running_var[c] = (1 - momentum) * running_var[c] + momentum * spread / (me.rows - 1);
-        if (c == 0) ++*batches;
-    });
+    sum_channels(me, sum, sum_of_squares, partials, arrivals,
+                 Statistics{means, variances, running_mean, running_var, batches, momentum, values});
+}
+
+// The same from the totals that a convolution has left, with a pack for each channel.
+template <typename T, int N>
+__global__ void __launch_bounds__(BLOCK, 1)
+    batch_norm_from_totals(const Pack<T, N>* __restrict__ totals, float* means, float* variances,
+                           float* running_mean, float* running_var, long long* batches,
+                           double momentum, double values, double2* partials, unsigned* arrivals,
+                           Grid grid) {
+    const Thread me(grid);
+    Pack<T, N> both = {};
+    me.sweep<8, true>([&](Index row) { return totals[me.at(row)]; },
+                      [&](Index, Pack<T, N> loaded) { accumulate(both, loaded); });
+    sum_channels<1>(me, {both.at[0]}, {both.at[1]}, partials, arrivals,
+                    Statistics{means, variances, running_mean, running_var, batches, momentum, values});
 }
 
 enum Skip { NO_SKIP, IDENTITY, NORMALISED };
 
 // Writes the result to `branch`, shifted, and its first packs to `copy`, unshifted. The skip
 // connection is read in the same form: its first packs from `front`, the rest from `skip`.
+//
+// Memory is slow to write half of a 32-byte sector, and a group of the shift may be one pack. So
+// threads gather the branch's rows, and a copy of only the first packs is [pack][row].
 template <typename T, int N, Skip SKIP>
 __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_apply(const Pack<T, N>* __restrict__ x, Pack<T, N>* __restrict__ branch,
@@ -181,14 +215,18 @@ __global__ void __launch_bounds__(BLOCK, 1)
             skip_scale[e] = skip_weights[c] * rsqrtf(skip_variances[c] + float(skip_eps));
         }
     }
-    const Pack<T, N>* __restrict__ const source = me.pack < front_packs ? front : skip;
-    const Index pitch = me.pack < front_packs ? front_packs : me.packs;
+    const bool in_front = me.pack < front_packs;
+    const Pack<T, N>* __restrict__ const source = in_front ? front : skip;
+    const Index first = me.pack * (in_front ? me.rows : 1), pitch = in_front ? 1 : me.packs;
 
     struct Loaded {
         Pack<T, N> x, skip;
+        Fork::Route route;
     };
-    auto load = [&](Index row) {
-        return Loaded{x[me.at(row)], load_or_zeros(source, row * pitch + me.pack, SKIP != NO_SKIP)};
+    auto load = [&](Index branch_row) {
+        const Fork::Route route = fork.route<true>(branch_row, me.pack);
+        return Loaded{x[me.at(route.row)],
+                      load_or_zeros(source, first + route.row * pitch, SKIP != NO_SKIP), route};
     };
     me.sweep<SKIP == NO_SKIP ? 8 : 4, false>(load, [&](Index row, Loaded loaded) {
         Pack<float, N> y = convert<float>(loaded.x);
@@ -204,10 +242,10 @@ __global__ void __launch_bounds__(BLOCK, 1)
             else passed |= 1 << e;
         }
         const Pack<T, N> result = convert<T>(y);
-        const Fork::Route route = fork.route(row, me.pack);
-        branch[me.at(route.branch_row)] = load_or_zeros(&result, 0, route.in_clip);
+        const Fork::Route route = loaded.route;
+        branch[me.at(row)] = load_or_zeros(&result, 0, route.in_clip);
         if (route.in_skip && me.pack < fork.copied_packs) {
-            copy[route.skip_row * fork.copied_packs + me.pack] = result;
+            copy[route.skip_row * fork.copy_row_pitch + me.pack * fork.copy_pack_pitch] = result;
         }
         if (mask) mask[me.mask_at(row)] = passed;
     });
@@ -235,11 +273,11 @@ __global__ void __launch_bounds__(BLOCK, 1)
         unsigned passed;
     };
     auto load = [&](Index row) {
-        const Fork::Route route = fork.route(row, me.pack);
+        const Fork::Route route = fork.route<false>(row, me.pack);
         return Loaded{x[me.at(row)],
                       load_or_zeros(grad_branch, me.at(route.branch_row), route.in_clip),
                       load_or_zeros(grad_skip, me.at(route.skip_row), grad_skip && route.in_skip),
-                      mask ? mask[me.mask_at(row)] : ~0u};
+                      mask ? mask[me.mask_at(route.branch_row)] : ~0u};
     };
     me.sweep<4, true>(load, [&](Index row, Loaded loaded) {
         Pack<float, N> grad = convert<float>(loaded.branch);

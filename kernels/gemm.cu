@@ -1,10 +1,11 @@
 // A convolution as one matrix product: columns(x) * weights + skip. The channels of `side` continue
-// the columns. FORWARD adds a bias, and may apply a ReLU and write its mask. BACKWARD takes the
-// product as the gradient of a shifted tensor: it moves each pack back to its own frame, before the
-// skip is added, and may apply a mask.
+// the columns. FORWARD adds a bias, and may apply a ReLU, write its mask and sum the result's
+// channels. BACKWARD takes the product as the gradient of a shifted tensor: it moves each pack back
+// to its own frame, before the skip is added, and may apply a mask.
 //
 // Layout: the weights have a row for each output channel. A mask has a byte for each pack of the
-// result, as [pack / 4][row][pack % 4]. A `halved` skip has every second line and pixel.
+// result, as [pack / 4][row][pack % 4]. A `halved` skip has every second line and pixel. `totals`
+// has a row for each row of tiles, with each channel's sum and sum of squares.
 //
 // Threads: a block computes one Tile, and a thread writes whole packs of it.
 
@@ -14,7 +15,7 @@ struct Plan {
     Rows rows;
     Columns columns;
     Divisor column_tiles;
-    alignas(8) Index out_packs, side_packs, halved, relu;
+    alignas(8) Index out_packs, side_packs, halved, relu, prefetched_packs;
     Strides side, skip, out;
     Shift unshift;
 };
@@ -51,6 +52,11 @@ struct Results {
                 exists && !((p.y | p.x) & plan.halved)};
     }
 
+    // Where a tile waits to be summed. Neighbouring rows use different banks.
+    __device__ static Pack<T, 8>& kept(int row, int pack) {
+        return reinterpret_cast<Pack<T, 8>*>(shared_memory)[row * COLUMNS / 8 + (pack ^ row % 2 * 4)];
+    }
+
     // The sums start as the skip, which so arrives with the first steps and needs no registers.
     __device__ void begin(Sums<DOWN, COLUMNS>& sums, const Pack<T, 8>* skip,
                           const unsigned char* mask) {
@@ -75,7 +81,8 @@ struct Results {
     }
 
     __device__ void finish(Sums<DOWN, COLUMNS>& sums, const Pack<float, 4>* bias,
-                           const Pack<T, 8>* skip, unsigned char* mask, Pack<T, 8>* out) const {
+                           const Pack<T, 8>* skip, unsigned char* mask, Pack<T, 8>* out,
+                           bool keeps) const {
         const float least = plan.relu ? 0 : bit_cast<float>(0xff800000);
 #pragma unroll
         for (int n = 0; n < WIDTH; ++n) {
@@ -105,8 +112,23 @@ struct Results {
                 }
                 const Pack<T, 8> result = convert<T>(values);
                 if (to.exists) out[to.out] = result;
+                if (keeps) kept(sums.row(m), 4 * n + threadIdx.x % 4) = result;
             }
         }
+    }
+
+    // Of distances from the first row, so that a mean far above the spread costs no digits.
+    __device__ static Pack<double, 2> total(int column, int rows) {
+        auto value = [&](int row) { return float(kept(row, column / 8).at[column % 8]); };
+        const float pivot = value(0);
+        float distances = 0, squares = 0;
+#pragma unroll 16
+        for (int row = 0; row < rows; ++row) {
+            const float distance = value(row) - pivot;
+            distances += distance, squares += distance * distance;
+        }
+        const double sum = distances + double(rows) * pivot;
+        return {sum, squares + (sum + distances) * pivot};
     }
 };
 
@@ -115,7 +137,7 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
     gemm(const Pack<T, 8>* __restrict__ x, const Pack<T, 8>* __restrict__ side,
          const Pack<T, 8>* __restrict__ weights, const Pack<float, 4>* __restrict__ bias,
          const Pack<T, 8>* __restrict__ skip, unsigned char* __restrict__ mask,
-         Pack<T, 8>* __restrict__ out, Plan plan) {
+         Pack<T, 8>* __restrict__ out, Pack<double, 2>* __restrict__ totals, Plan plan) {
     using Ours = Tile<T, GROUPS, DOWN, COLUMNS, STAGES, false>;
     constexpr int ROWS = Ours::ROWS, LINES = Ours::LINES;
     Ours tile;
@@ -153,8 +175,23 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
     };
     Results<T, PASS, DOWN, COLUMNS> results{plan, top + tile.sums.row(0),
                                             (left >> 3) + tile.pack % 4};
+    // A small batch would wait for each step's weights, which have left L2 since the last one.
+    if (plan.prefetched_packs) {
+#pragma unroll 1
+        for (Index at = 8 * thread_index(); at < plan.prefetched_packs; at += 8 * gridDim.x * blockDim.x)
+            prefetch(weights + at);
+    }
     tile.begin(steps, start);
     results.begin(tile.sums, skip, mask);
     tile.finish(steps, start, [](Index, int) {});
-    results.finish(tile.sums, bias, skip, mask, out);
+    const bool is_summing = PASS == FORWARD && totals;
+    if (is_summing) __syncthreads();  // the other group may still be reading the last stage
+    results.finish(tile.sums, bias, skip, mask, out, is_summing);
+    if (!is_summing) return;
+    __syncthreads();
+    const Index channels = 8 * plan.out_packs, column = threadIdx.x;
+    if (column < COLUMNS && left + column < channels) {
+        totals[place.quotient * channels + left + column] =
+            results.total(column, min(plan.rows.count - top, Index(ROWS)));
+    }
 }

@@ -29,12 +29,6 @@ struct Plan {
     }
 };
 
-__device__ inline void prefetch(const void* address) {
-#ifdef __CUDACC__
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 // Copies of many packs, two at a time. On Hopper the copy engine makes them, since threads take as
 // long to start a stage's copies as the tensor cores take to multiply it.
 struct BulkCopies {

@@ -92,10 +92,27 @@ constexpr bool HAS_WGMMA = true;
 WGMMAS(__half, "f16")
 WGMMAS(__nv_bfloat16, "bf16")
 
+// The same for 64x32 sums, with the left operand in registers and the right one ACROSS.
+#define WGMMA_FROM_REGISTERS(T, name)                                                       \
+    __device__ inline void start_multiply_add(float (&sums)[16], const unsigned* a,         \
+                                              unsigned long long b, T) {                    \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." name "." name "{" TEN()  \
+                     "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 1;"        \
+                     : SUMS_16(0)                                                           \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                 \
+    }
+WGMMA_FROM_REGISTERS(__half, "f16")
+WGMMA_FROM_REGISTERS(__nv_bfloat16, "bf16")
+
 // How wgmma finds an operand: its address, and in packs the next panel and the next eight lines.
 __device__ inline unsigned long long describe(const void* panel) {
     constexpr unsigned long long SWIZZLED = 1ull << 62;
     return (shared_address(panel) & 0x3ffff) / 16 | 512ull << 16 | 64ull << 32 | SWIZZLED;
+}
+
+// One that is not swizzled, and in packs how far its next 8x8 matrix lies: along the sum, and across.
+__device__ inline unsigned long long describe_plain(const void* first, int along, int across) {
+    return (shared_address(first) & 0x3ffff) / 16 | 1ull * along << 16 | 1ull * across << 32;
 }
 
 // Through a shuffle, the compiler learns that it is the same in a warp.
@@ -180,6 +197,12 @@ __device__ inline void wait_for_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void prefetch(const void* address) {
+#ifdef __CUDACC__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 

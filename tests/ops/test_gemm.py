@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.ops.checks import assert_refuses, assert_same, on_gpu, on_kernels
 from tsm.ops import _gemm, _gemm_launch, _runtime
-from tsm.ops._gemm import empty_mask, gemm, gemm_backward, gemm_over_rows, moments
+from tsm.ops._gemm import empty_mask, gemm, gemm_backward, gemm_over_rows, gemm_with_totals, moments
 from tsm.ops._gemm_launch import DTYPES, Window
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
@@ -67,6 +67,17 @@ def test_the_side_continues_the_channels(backend, tile):
     x = draw(5, 128, *side.shape[2:], device=backend.device)
     weight = draw(64, 200, device=x.device)
     assert_same(gemm(x, weight, side=side), convolved(torch.cat([x, side], dim=1), weight).half())
+
+
+@on_kernels
+def test_the_totals_are_exact_under_a_large_mean(backend, tile):
+    x, weight = draw(6, 64, 5, 7, device=backend.device), draw(136, 64, device=backend.device)
+    x[:, -1], weight[:, -1], shift = 10_000, 3, Groups(3, (8, 16), STEPS["past_first"])
+    out, totals = gemm_with_totals(x, weight, shift)
+    assert_same(out, convolved(move_groups(x, *shift), weight).half())
+    expected = torch.stack([out.double(), out.double() ** 2], -1).sum((0, 2, 3))
+    assert_same(totals.sums.sum(0), expected)
+    assert totals.values == 6 * 5 * 7
 
 
 @on_kernels

@@ -5,11 +5,12 @@ import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tsm.ops._runtime import unpooled_stream
 
@@ -31,6 +32,29 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     """For a second branch of whichever graph is being captured."""
     with torch.cuda.device(device):
         return unpooled_stream()
+
+
+class SideWork:
+    """Work that nothing waits for. On a `stream` of its own, it fills the gaps of the main one."""
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        self._stream = stream
+        self._running: Callable[[], Tensor] | None = None
+
+    def start(self, work: Callable[[], Tensor]) -> Tensor:
+        """Its result is ready after `join`."""
+        if self._stream is None:
+            return work()
+        self.join()
+        self._running = work  # and with it its inputs, whose memory the main stream would reuse
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            return work()
+
+    def join(self) -> None:
+        if self._stream and self._running:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._running = None
 
 
 @contextmanager

@@ -4,6 +4,8 @@ Tensors are `[N, C, H, W]` in half precision, with dense channels in whole, alig
 other strides are free, so a slice or every second pixel costs no copy.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,15 @@ from tsm.ops._temporal_shift import Groups
 _POINTWISE, _UNSHIFTED = Window(), Groups()
 
 
+class Totals(NamedTuple):
+    """All that a BatchNorm's statistics need of a tensor."""
+
+    sums: Tensor
+    """`[parts, channels, 2]` in float64: of a part's values, and of their squares."""
+    values: int
+    """How many a channel has, in all parts together."""
+
+
 def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype in DTYPES and card_of(device).generation >= 8
 
@@ -36,8 +47,14 @@ def in_packs(x: Tensor) -> Tensor:
     return x if is_ready else empty_nhwc(x, x.shape[1]).copy_(x)
 
 
-def empty_nhwc(like: Tensor, channels: int, size: tuple[int, ...] | None = None) -> Tensor:
-    return like.new_empty(len(like), *(size or like.shape[2:]), channels).permute(0, 3, 1, 2)
+def empty_nhwc(
+    like: Tensor,
+    channels: int,
+    size: tuple[int, ...] | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    shape = len(like), *(size or like.shape[2:]), channels
+    return like.new_empty(shape, dtype=dtype).permute(0, 3, 1, 2)
 
 
 def empty_mask(out: Tensor) -> Tensor:
@@ -69,8 +86,22 @@ def gemm(
     out = empty_nhwc(x, len(weight)) if out is None else out
     layouts = map(layout_of, (x, side, skip, out))
     launch = plan_gemm(*layouts, weight.shape, window, shift, _UNSHIFTED, relu, card_of(x.device))
-    run(GEMM, ("FORWARD",), launch, x, side, weight, bias, skip, mask, out)
+    run(GEMM, ("FORWARD",), launch, x, side, weight, bias, skip, mask, out, None)
     return out
+
+
+def gemm_with_totals(x: Tensor, weight: Tensor, shift: Groups) -> tuple[Tensor, Totals]:
+    """A 1x1 convolution of the shifted x."""
+    out = empty_nhwc(x, len(weight))
+    layouts = map(layout_of, (x, None, None, out))
+    launch = plan_gemm(
+        *layouts, weight.shape, _POINTWISE, shift, _UNSHIFTED, False, card_of(x.device)
+    )
+    rows = out.numel() // len(weight)
+    sums = x.new_empty(ceil_div(rows, launch.tile.rows), len(weight), 2, dtype=torch.float64)
+    launch = launch._replace(steps=max(launch.steps, 2))  # for room to sum a tile in
+    run(GEMM, ("FORWARD",), launch, x, None, weight, None, None, None, out, sums)
+    return out, Totals(sums, rows)
 
 
 def gemm_backward(
@@ -85,7 +116,7 @@ def gemm_backward(
     launch = plan_gemm(
         *layouts, weight.shape, _POINTWISE, _UNSHIFTED, shift, False, card_of(grad.device)
     )
-    run(GEMM, ("BACKWARD",), launch, grad, None, weight, None, skip, mask, out)
+    run(GEMM, ("BACKWARD",), launch, grad, None, weight, None, skip, mask, out, None)
     return out
 
 

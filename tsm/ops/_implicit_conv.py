@@ -87,5 +87,5 @@ def grad_x(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, groups: 
             turned = own.transpose(0, 1)[..., down.taps, across.taps]
             window = Window(turned.shape[2:], (1, 1), dilation, padding)
             gemm(source, _matrix(turned), target[..., down.pixels, across.pixels], window=window)
-    like = torch.empty_like(x)  # whose strides the op has promised
-    return total if total.stride() == like.stride() else like.copy_(total)
+    promised = torch.empty_like(x, device="meta").stride()
+    return total if total.stride() == promised else torch.empty_like(x).copy_(total)

@@ -69,6 +69,18 @@ def freezing(model):
     train(model)
 
 
+def frozen_stages(model):
+    for name in "conv1", "bn1", "layer1", "layer3":
+        model.backbone.get_submodule(name).requires_grad_(False)
+    train(model)
+
+
+def some_gradients(model):
+    weight = model.backbone.layer3[0].conv1.weight
+    (weight.grad,) = torch.autograd.grad(loss_of(model), weight)
+    accumulate(model)
+
+
 def new_weights(model):
     model.load_state_dict(small_tsm().cuda().state_dict(), assign=True)
     train(model)
@@ -101,6 +113,8 @@ def checkpointing(model):
             a_short_last_batch,
             validation,
             freezing,
+            frozen_stages,
+            some_gradients,
             new_weights,
             new_settings,
             hooks,
@@ -108,10 +122,10 @@ def checkpointing(model):
         ),
     ],
 )
-def test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, loop):
+def test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, loop, backbone="resnet18"):
     def outcome():
         torch.manual_seed(0)
-        model = small_tsm().cuda()
+        model = small_tsm(backbone).cuda()
         train(model)
         loop(model)
         return model.state_dict(), [parameter.grad for parameter in model.parameters()]
@@ -125,6 +139,23 @@ def test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, loop):
     monkeypatch.setattr(replay, "_may_capture", lambda *_: False)
     assert_same(replayed, outcome())
     assert not replays
+
+
+def test_folded_bottlenecks_do_too(backend, monkeypatch):
+    test_a_loop_ends_as_it_would_without_graphs(backend, monkeypatch, frozen_stages, "resnet26")
+
+
+def test_a_stage_hands_over_its_gradients_before_the_next_is_replayed(backend, monkeypatch):
+    """So DDP's all-reduce runs beside the backward pass."""
+    model, events = small_tsm().cuda(), []
+    train(model)
+    for name in "layer4", "layer2", "bn1":
+        parameter = next(model.backbone.get_submodule(name).parameters())
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: events.append(name))
+    loss, launch = loss_of(model), torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: events.append(0) or launch(g))
+    loss.backward()
+    assert events == [0, "layer4", 0, 0, "layer2", 0, 0, "bn1"]
 
 
 def test_a_replay_launches_nothing_and_the_model_can_be_copied(backend):

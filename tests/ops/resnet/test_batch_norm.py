@@ -77,8 +77,10 @@ def test_matches_the_reference_in_float64(backend, dtype, data, kind, layout):
 
     def ours(*args):
         branch, skip, front, *_ = run(*args, fork=fork)
-        whole = skip if front is None else torch.cat([front, skip[:, front.shape[1] :]], dim=1)
-        return branch, skip, whole
+        if front is None:
+            return branch, skip, skip
+        front = front.transpose(0, 1).reshape(len(skip), *skip.shape[2:], -1).movedim(3, 1)
+        return branch, skip, torch.cat([front, skip[:, front.shape[1] :]], dim=1)
 
     def theirs(*args):
         branch, skip = reference(*args, fork or Fork())

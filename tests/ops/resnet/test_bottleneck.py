@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.ops.checks import assert_refuses, on_kernels
+from tsm.ops._capture import SideWork
 from tsm.ops._gemm_launch import DTYPES
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
@@ -26,9 +27,9 @@ def layers():
 
 
 def ours(net, x):
-    a, skip = enter(x, net[0].weight, None, SHIFT, 1)
+    a, skip, _ = enter(x, net[0].weight, None, SHIFT, 1, SideWork())
     x, mask = leave(a, skip, [net[1]], True)
-    a, skip = enter(x, net[2].weight, mask, SHIFT, 2)
+    a, skip, _ = enter(x, net[2].weight, mask, SHIFT, 2, SideWork())
     return x, leave(a[..., ::2, ::2], skip, [net[3], net[4]], False)[0]
 
 

@@ -21,10 +21,9 @@ from tsm.models.stock import is_stock
 from tsm.models.twin import evaluating
 from tsm.ops import Im2ColConv2d
 from tsm.ops._capture import side_stream
-from tsm.ops._gemm import has_tensor_cores
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops.resnet import _stem
-from tsm.ops.resnet._pooled_stem import PooledStem
+from tsm.ops.resnet._pooled_stem import PooledStem, suits_bands
 from tsm.ops.resnet._shift_in_place import shift_in_place, undo_shift
 
 # A smaller tensor stays in L2, where a shifted copy is the quickest.
@@ -103,13 +102,18 @@ def _fold_blocks(blocks: Iterable[Block | nn.Module], dtype: torch.dtype) -> Ite
                 )
 
 
+def _fold_stem(parts: Parts, dtype: torch.dtype) -> Step:
+    if not (parts.stem and parts.stem.is_standard):
+        return FoldedModule(nn.Sequential(*parts.stem_modules), dtype)
+    conv = FoldedConv.of(Layer(parts.stem.conv, parts.stem.norm))
+    if suits_bands(conv.weight, dtype):
+        return PooledStem(conv.weight, conv.bias, dtype)
+    return FoldedStem(conv, dtype)
+
+
 class FoldedStem:
-    def __init__(self, layer: Layer, dtype: torch.dtype) -> None:
-        conv, self.dtype = FoldedConv.of(layer), dtype
-        is_ours = len(conv.weight) == PooledStem.CHANNELS and has_tensor_cores(
-            conv.weight.device, dtype
-        )
-        self.pooled = PooledStem(conv.weight, conv.bias, dtype) if is_ours else None
+    def __init__(self, conv: FoldedConv, dtype: torch.dtype) -> None:
+        self.dtype = dtype
         self.convs = {
             pixels: FoldedConv(
                 _stem.cell_weights(conv.weight, pixels), conv.bias.repeat(pixels)
@@ -118,8 +122,6 @@ class FoldedStem:
         }
 
     def __call__(self, frames: Tensor) -> Tensor:
-        if self.pooled:
-            return self.pooled(frames)
         pixels = _stem.pixels_a_cell(frames)
         x = self.convs[pixels].relu(_stem.cells(frames, self.dtype))
         return _stem.max_pool(_stem.from_cells(x, pixels))
@@ -156,13 +158,8 @@ class FoldedModule:
 
 class FoldedResNet:
     def __init__(self, parts: Parts, pool: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
-        self.pool, self.dtype, stem = pool, dtype, parts.stem
-        self.steps: list[Callable[[Tensor], Tensor]] = [
-            FoldedStem(Layer(stem.conv, stem.norm), dtype)
-            if stem and stem.is_standard
-            else FoldedModule(nn.Sequential(*parts.stem_modules), dtype),
-            *_fold_blocks(parts.blocks, dtype),
-        ]
+        self.pool, self.dtype = pool, dtype
+        self.steps = [_fold_stem(parts, dtype), *_fold_blocks(parts.blocks, dtype)]
 
     def __call__(self, x: Tensor) -> Tensor:
         for step in self.steps:

@@ -1,10 +1,12 @@
 """A ResNet's blocks for inference in half precision, with no shifted or downsampled tensor.
 
 Our GEMM takes each convolution that has something to gather, and every 1x1 one. cuDNN is quicker
-at the others.
+at the others, except in the smallest batches.
 """
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from tsm.ops._gemm_launch import MAX_TAPS, STEP, Window
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet._gemm_chain import GemmChain
+
+_SHORT_SUM, _FEW_PRODUCTS = 9 * 128, 10**9
 
 
 def suits_gemm(block: Block | nn.Module, dtype: torch.dtype) -> bool:
@@ -48,7 +52,8 @@ class Opened(NamedTuple):
 class GemmConv:
     def __init__(self, conv: FoldedConv, side: FoldedConv | None, dtype: torch.dtype) -> None:
         weights = [each.weight.movedim(1, 3).flatten(1) for each in (conv, side) if each]
-        self.weight, self.bias = torch.cat(weights, 1).to(dtype), conv.bias
+        self.weight = (torch.cat(weights, 1) if side else weights[0]).to(dtype).contiguous()
+        self.bias = conv.bias
         self.window = Window.of(conv)
 
     def __call__(self, x: Tensor, shift: Groups | None = None, **added: Any) -> Tensor:
@@ -59,30 +64,53 @@ class GemmConv:
         )
 
 
+class QuickerConv:
+    """cuDNN's, or ours where the time goes into starting a kernel, which ours does early."""
+
+    def __init__(self, conv: FoldedConv, dtype: torch.dtype) -> None:
+        self.theirs, self.ours = conv.to(dtype), None
+        if (
+            conv.groups == 1
+            and max(conv.weight.shape[2:]) <= MAX_TAPS
+            and conv.weight[0].numel() <= _SHORT_SUM
+        ):
+            self.ours = GemmConv(replace(conv, weight=self.theirs.weight), None, dtype)
+
+    def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        if self.ours:
+            pixels = len(x) * math.prod(self.ours.window.fits(x.shape[2:]))
+            if pixels * self.ours.weight.numel() <= _FEW_PRODUCTS:
+                return self.ours(x, skip=skip)
+        return self.theirs.relu(x, skip)
+
+
 class GemmBlock:
     def __init__(self, block: Block, dtype: torch.dtype) -> None:
         (first, *inner, last), side = fold_block(block)
-        self.block, self.inner = block, [conv.to(dtype) for conv in inner]
+        self.block, self.inner = block, [QuickerConv(conv, dtype) for conv in inner]
         self.first, self.stride = GemmConv(first, None, dtype), side.stride if side else (1, 1)
         is_ours = side or Window.of(last) == Window()
-        self.last = GemmConv(last, side, dtype) if is_ours else last.to(dtype)
+        self.last = GemmConv(last, side, dtype) if is_ours else QuickerConv(last, dtype)
 
     def open(self, x: Tensor) -> Opened:
         block, (down, across) = self.block, self.stride
-        shift = block.groups(*x.shape[:2])
-        branch = self.first(packed_nhwc(block.shift(x)) if block.shift and not shift else x, shift)
+        if shift := block.gathered_shift(*x.shape[:2]):
+            branch = self.first(x, shift)
+        else:
+            assert block.shift
+            branch = self.first(packed_nhwc(block.shift(x)))
         skip = packed_nhwc(block.pool(x)) if block.pool else x
         return Opened(branch, skip if self.stride == (1, 1) else skip[..., ::down, ::across])
 
     def middle(self, x: Tensor) -> Tensor:
         for conv in self.inner:
-            x = conv.relu(x)
+            x = conv(x)
         return x
 
     def close(self, x: Tensor, skip: Tensor) -> Tensor:
-        if isinstance(self.last, FoldedConv):
-            return self.last.relu(x, skip)
-        return self.last(x, side=skip) if self.block.downsample else self.last(x, skip=skip)
+        if isinstance(self.last, GemmConv) and self.block.downsample:
+            return self.last(x, side=skip)
+        return self.last(x, skip=skip)
 
 
 class Joint:

@@ -5,7 +5,8 @@ Launching a ResNet-50's kernels takes Python as long as a fast GPU needs for 32 
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tsm.models.fast.resnet import Block, Layer, Parts
-from tsm.ops._capture import capturing, own_stream
+from tsm.ops._capture import SideWork, capturing, own_stream, side_stream
 from tsm.ops.resnet._batch_norm import refuse_double_backward
 
 _FIRST_REPEATS = 3
@@ -24,34 +25,48 @@ _LATER_REPEATS = 50
 # A graph keeps its memory. There must be room beside it for validation, and to spare.
 _MEMORY_FACTOR = 3
 
-Pass = Callable[[Tensor], Tensor]
+Pass = Callable[[Tensor, SideWork], Iterable[list[Tensor]]]
+"""Yields what the stem and then each stage hands on."""
 
 
 class _Graphs:
-    """One pass, captured. Its activations serve one forward pass at a time."""
+    """One pass, captured. Its activations serve one forward pass at a time.
 
-    def __init__(self, run: Pass, frames: Tensor, layers: list[Layer]) -> None:
-        self.frames = frames.clone()
+    Each stage has a backward graph of its own, so that DDP sends its gradients during the next.
+    """
+
+    def __init__(self, run: Pass, frames: Tensor, parts: Parts) -> None:
+        layers = parts.layers
+        self.frames = frames.to(computing_dtype(frames), copy=True)
         self.statistics = [buffer.detach() for _, norm in layers for buffer in norm.buffers()]
-        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.forward = torch.cuda.CUDAGraph()
+        self.backward: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
         self.owner: Callable[[], object] = lambda: None
 
-        def gradients(out: Tensor, leaves: list[Tensor]) -> tuple[Tensor, ...]:
-            return torch.autograd.grad(out, [x for x in leaves if x.requires_grad], self.grad_out)
-
-        with _aliased(layers) as leaves, self.statistics_kept():  # cuDNN cannot tune in a capture
-            out = run(self.frames)
+        with _aliased(layers), self.statistics_kept():  # cuDNN cannot tune in a capture
+            out = _result(run, self.frames)
             self.grad_out = torch.zeros_like(out)
-            gradients(out, leaves)
+            torch.autograd.grad(out, _trained(layers), self.grad_out)
         del out
         torch.cuda.empty_cache()  # the graphs have a pool of their own
-        stream = own_stream(self)
         with _aliased(layers) as self.leaves:
-            with capturing(self.forward, stream):
-                out = run(self.frames)
-            with capturing(self.backward, stream, self.forward.pool()):
-                self.grads = gradients(out, self.leaves)
-        self.out = out.detach()
+            self._capture(run, [*map(_trained, parts.layers_by_stage)])
+
+    def _capture(self, run: Pass, trained: list[list[Tensor]]) -> None:
+        stream, side = own_stream(self), SideWork(side_stream(self.frames.device))
+        with capturing(self.forward, stream):
+            inputs: list[list[Tensor]] = [[], *run(self.frames, side)]
+        outputs = inputs.pop()
+        self.out, grads = outputs[0].detach(), [self.grad_out]
+        while outputs:
+            taken, own = [x for x in inputs.pop() if x.requires_grad], trained.pop()
+            with capturing(graph := torch.cuda.CUDAGraph(), stream, self.forward.pool()):
+                try:
+                    found = torch.autograd.grad(outputs, own + taken, grads)
+                finally:
+                    side.join()
+            self.backward[len(trained)] = graph, found[: len(own)]
+            outputs, grads = taken, list(found[len(own) :])
 
     @contextmanager
     def statistics_kept(self) -> Iterator[None]:
@@ -86,9 +101,41 @@ def _slots(layers: list[Layer]) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
+def _trained(layers: list[Layer]) -> list[Tensor]:
+    return [x for owner, name in _slots(layers) if (x := owner[name]).requires_grad]
+
+
+def _replayed(graphs: _Graphs, frames: Tensor, parts: Parts) -> Tensor:
+    """Autograd gets a node for each stage. Empty tensors link them, and lead it from the result."""
+    link, trained = None, [*map(_trained, parts.layers_by_stage)]
+    for stage in sorted(graphs.backward):
+        link = _Stage.apply(graphs, stage, link, *trained[stage])
+    return _Replay.apply(graphs, frames, link, [x for own in trained for x in own])
+
+
+class _Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, graphs: _Graphs, stage: int, link: Tensor | None, *trained: Tensor
+    ) -> Tensor:
+        ctx.graphs, ctx.stage = graphs, stage
+        return graphs.out.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
+        graph, grads = ctx.graphs.backward[ctx.stage]
+        graph.replay()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.graphs = None
+        copies = torch._foreach_mul(grads, 1) if grads else ()
+        return None, None, link if ctx.needs_input_grad[2] else None, *copies
+
+
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graphs: _Graphs, frames: Tensor, *trained: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, graphs: _Graphs, frames: Tensor, link: Tensor, trained: list[Tensor]
+    ) -> Tensor:
         ctx.graphs, ctx.spent, graphs.owner = graphs, False, weakref.ref(ctx)
         ctx.save_for_backward(*trained)
         graphs.frames.copy_(frames)
@@ -104,11 +151,10 @@ class _Replay(torch.autograd.Function):
             with graphs.statistics_kept():
                 graphs.forward.replay()
         graphs.grad_out.copy_(grad)
-        graphs.backward.replay()
         ctx.spent = True
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.graphs, graphs.owner = None, lambda: None
-        return None, None, *torch._foreach_mul(graphs.grads, 1)
+        return None, None, grad.new_empty(0), None
 
 
 @dataclass
@@ -127,14 +173,13 @@ _HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDict
 
 
 def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) -> Tensor:
-    """What `run(frames)` returns, where `run` computes the backbone's `parts`."""
+    """The result of `run`, which computes the backbone's `parts`."""
     if not (frames.is_cuda and torch.is_grad_enabled()):
-        return run(frames)
-    layers = parts.layers
-    parameters: list[Any] = [owner.get(name) for owner, name in _slots(layers)]
+        return _result(run, frames)
+    parameters: list[Any] = [owner.get(name) for owner, name in _slots(parts.layers)]
     if not _may_capture(frames, parts, parameters):
         release_graphs(backbone)
-        return run(frames)
+        return _result(run, frames)
 
     key, history = _key(frames, parts, parameters), _HISTORIES.setdefault(backbone, _History())
     if key != history.key:
@@ -148,15 +193,24 @@ def run_or_replay(run: Pass, frames: Tensor, backbone: nn.Module, parts: Parts) 
     is_due = history.repeats == history.needed_repeats
     if is_due and _MEMORY_FACTOR * history.activation_bytes < _spare_bytes(frames.device):
         with torch.cuda.device(frames.device), suppress(torch.OutOfMemoryError):
-            history.graphs = _Graphs(run, frames, layers)
+            history.graphs = _Graphs(run, frames, parts)
     if history.graphs and history.graphs.owner() is None:
-        return _Replay.apply(history.graphs, frames, *(x for x in parameters if x.requires_grad))
+        return _replayed(history.graphs, frames, parts)
     if history.repeats != history.needed_repeats - 1:
-        return run(frames)
+        return _result(run, frames)
     before = torch.cuda.memory_allocated(frames.device)
-    out = run(frames)
+    out = _result(run, frames)
     history.activation_bytes = torch.cuda.memory_allocated(frames.device) - before
     return out
+
+
+def _result(run: Pass, frames: Tensor) -> Tensor:
+    return deque(run(frames, SideWork()), maxlen=1)[0][0]
+
+
+def computing_dtype(frames: Tensor) -> torch.dtype:
+    kind = frames.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
 
 
 def release_graphs(backbone: nn.Module) -> None:
@@ -184,8 +238,7 @@ def _key(frames: Tensor, parts: Parts, parameters: list[Tensor]) -> object:
     cudnn: Any = torch.backends.cudnn
     layers = parts.layers
     return (
-        (frames.shape, frames.dtype, threading.get_ident()),
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        (frames.shape, frames.dtype, computing_dtype(frames), threading.get_ident()),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision),
         torch.backends.cuda.matmul.fp32_precision,
         torch.are_deterministic_algorithms_enabled(),

@@ -81,11 +81,17 @@ class Parts(NamedTuple):
         return has_usual_stem and all(isinstance(block, Block) for block in self.blocks)
 
     @property
+    def layers_by_stage(self) -> list[list[Layer]]:
+        """Those of the parts that were recognised: the stem's, and then each stage's."""
+        stages = (
+            [layer for block in stage if isinstance(block, Block) for layer in block.all_layers]
+            for stage in filter(None, self.stages)
+        )
+        return [[Layer(self.stem.conv, self.stem.norm)] if self.stem else [], *stages]
+
+    @property
     def layers(self) -> list[Layer]:
-        """Those of the parts that were recognised."""
-        blocks = [block for block in self.blocks if isinstance(block, Block)]
-        stem = [Layer(self.stem.conv, self.stem.norm)] if self.stem else []
-        return stem + [layer for block in blocks for layer in block.all_layers]
+        return [layer for stage in self.layers_by_stage for layer in stage]
 
 
 def read_resnet(backbone: Any) -> Parts | None:

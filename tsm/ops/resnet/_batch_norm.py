@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError, TSMError
+from tsm.ops._gemm import Totals
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import move_groups
 from tsm.ops.resnet import _batch_norm_launch as kernels
@@ -25,7 +26,8 @@ class Forked(NamedTuple):
     branch: Tensor
     skip: Tensor
     front: Tensor | None = None
-    """If present, the skip's first channels. Its memory is then the branch's, shifted in those."""
+    """If present, the skip's first packs, as `[pack, pixel, channel]`. The skip's memory is then
+    the branch's, which is shifted in those."""
     fork: Fork | None = None
     mask: Tensor | None = None
     """If present, the next block has to apply this mask of the ReLU to the gradient."""
@@ -69,6 +71,7 @@ class _Call(NamedTuple):
     fork: Fork | None
     scratch: Scratch
     recorded: bool
+    totals: Totals | None
 
 
 class _Function(torch.autograd.Function):
@@ -82,8 +85,8 @@ class _Function(torch.autograd.Function):
         skip: Any = None,
         *affine: Any,
     ) -> Any:
-        module, skip_module, front, pool, fork, scratch, recorded = call
-        norm = kernels.statistics(x, module, weight, bias, scratch)
+        module, skip_module, front, pool, fork, scratch, recorded, totals = call
+        norm = kernels.statistics(totals or x, module, weight, bias, scratch)
         skip_norm = None
         if skip_module:
             skip_norm = kernels.statistics(skip, skip_module, affine[0], affine[1], scratch)
@@ -97,26 +100,17 @@ class _Function(torch.autograd.Function):
         )
         ctx.norms = [(float(each.eps), not each.training) for each in (module, skip_module) if each]
         ctx.fork, ctx.scratch, ctx.has_skip = fork, scratch, skip is not None
-        ctx.set_materialize_grads(False)
-        if fork is None:
-            return branch
-        if copy is None:
-            return branch, branch.detach(), None
-        if fork.copied_channels == x.shape[1]:
-            return branch, copy, None
-        ctx.mark_non_differentiable(copy)
-        return branch, branch.detach(), copy
+        return fork_outputs(ctx, branch, copy, fork)
 
     @staticmethod
     def backward(
         ctx: Any, grad: Tensor | None, grad_skip: Tensor | None = None, _: None = None
     ) -> Any:
         refuse_double_backward()
-        x, picked, taps, mask, *saved = map(_restored, ctx.saved_tensors)
+        x, picked, taps, mask, *saved = map(restored, ctx.saved_tensors)
         scratch, (eps, frozen) = ctx.scratch, ctx.norms[0]
         norm = Norm._make((*saved[:4], eps))
-        grad = torch.zeros_like(picked) if grad is None else packed_nhwc(grad)
-        grad_skip = None if grad_skip is None else packed_nhwc(grad_skip)
+        grad, grad_skip = fork_grads(picked, grad, grad_skip)
         joined = torch.empty_like(picked) if ctx.has_skip or ctx.fork or taps is not None else None
 
         grads = kernels.parameter_grads(
@@ -142,7 +136,31 @@ class _Function(torch.autograd.Function):
         return tuple(results)
 
 
-def _restored(saved: Any) -> Any:
+def fork_outputs(ctx: Any, branch: Tensor, copy: Tensor | None, fork: Fork | None) -> Any:
+    """What a `Function` returns, for `as_forked`."""
+    ctx.set_materialize_grads(False)
+    if fork is None:
+        return branch
+    if copy is None:
+        return branch, branch.detach(), None
+    if fork.copied_channels == branch.shape[1]:
+        return branch, copy, None
+    ctx.mark_non_differentiable(copy)
+    return branch, branch.detach(), copy
+
+
+def as_forked(outputs: Any, fork: Fork | None) -> Forked:
+    return Forked(outputs[0], outputs[1], outputs[2], fork) if fork else Forked(outputs, outputs)
+
+
+def fork_grads(
+    like: Tensor, branch: Tensor | None, skip: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    branch = torch.zeros_like(like) if branch is None else packed_nhwc(branch)
+    return branch, None if skip is None else packed_nhwc(skip)
+
+
+def restored(saved: Any) -> Any:
     """A hook that offloads a saved tensor may bring it back in another layout."""
     return packed_nhwc(saved) if saved is not None and saved.ndim == 4 else saved
 
@@ -154,10 +172,12 @@ def batch_norm_relu(
     skip: Skip | None = None,
     pool: bool = False,
     fork: Fork | None = None,
+    totals: Totals | None = None,
 ) -> Forked:
     """`reference` on kernels. Without a `fork`, the branch and the skip are one tensor.
 
-    The modules are affine, keep running statistics and are float32, on x's device.
+    The modules are affine, keep running statistics and are float32, on x's device. Given x's
+    `totals`, the statistics need no pass.
     """
     inputs = _inputs(x, module)
     front = skip_module = None
@@ -169,9 +189,8 @@ def batch_norm_relu(
                 f"but its branch is {x.dtype} {tuple(x.shape)}"
             )
         inputs += _inputs(tensor, skip_module) if skip_module else (packed_nhwc(tensor),)
-    call = _Call(module, skip_module, front, pool, fork, scratch, torch.is_grad_enabled())
-    result = _Function.apply(call, *inputs)
-    return Forked(result[0], result[1], result[2], fork) if fork else Forked(result, result)
+    call = _Call(module, skip_module, front, pool, fork, scratch, torch.is_grad_enabled(), totals)
+    return as_forked(_Function.apply(call, *inputs), fork)
 
 
 def _inputs(x: Tensor, module: nn.BatchNorm2d) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tsm.ops._gemm import Totals
 from tsm.ops._runtime import PACK_BYTES, WHOLE_PACKS, Kernel, ceil_div, divisor_fields, struct
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet._stem import pool_axes
@@ -18,6 +19,7 @@ _ROWS_A_THREAD = 4  # the fewest that are worth another block
 
 _VARIANTS = WHOLE_PACKS.values()
 _STATISTICS = Kernel("batch_norm", "batch_norm_statistics", _VARIANTS)
+_FROM_TOTALS = Kernel("batch_norm", "batch_norm_from_totals", [("double", 2)])
 _APPLY = Kernel(
     "batch_norm",
     "batch_norm_apply",
@@ -70,7 +72,7 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(shape: torch.Size, itemsize: int, blocks: int, fork: Fork | None = None) -> _Plan:
+def _plan(shape: tuple[int, ...], itemsize: int, blocks: int, fork: Fork | None = None) -> _Plan:
     frames, channels, height, width = shape
     rows, pack = frames * height * width, PACK_BYTES // itemsize
     packs = channels // pack
@@ -80,24 +82,28 @@ def _plan(shape: torch.Size, itemsize: int, blocks: int, fork: Fork | None = Non
     (segments, ends, steps), copied, stride = fork or Fork()
     skip_height, skip_width = ceil_div(height, stride), ceil_div(width, stride)
     fork_fields = (*(end // pack for end in ends), *steps, stride - 1, skip_width, skip_height)
+    is_whole = copied == channels
+    copy_fields = (copied // pack, *((packs, 1) if is_whole else (1, rows)))
     return _Plan(
         blocks=bands * tiles,
         threads=teams * lanes,
         grid=struct(*divisor_fields(lanes, tiles), teams, bands, rows, packs),
-        fork=struct(*divisor_fields(width, height, segments), *fork_fields, copied // pack),
-        copy_shape=(frames, copied, skip_height, skip_width),
+        fork=struct(*divisor_fields(width, height, segments), *fork_fields, *copy_fields),
+        copy_shape=(frames, skip_height, skip_width, copied)
+        if is_whole
+        else (copied // pack, rows, pack),
     )
 
 
 def _launch(kernel: Kernel, plan: _Plan, x: Tensor, *args: object, skip: str = "") -> None:
-    variant = WHOLE_PACKS[x.dtype]
+    variant = kernel.variants[0] if kernel is _FROM_TOTALS else WHOLE_PACKS[x.dtype]
     kernel.launch(
         (*variant, skip) if skip else variant,
         plan.blocks,
         *(x, *args),
         extent=x.numel(),
         threads=plan.threads,
-        shared=64 * plan.threads if kernel is _STATISTICS or kernel is _PARAMETER_GRADS else 0,
+        shared=64 * plan.threads if kernel in (_STATISTICS, _FROM_TOTALS, _PARAMETER_GRADS) else 0,
     )
 
 
@@ -110,21 +116,21 @@ def running_statistics(module: nn.BatchNorm2d) -> tuple[Any, ...]:
 
 
 def statistics(
-    x: Tensor, module: nn.BatchNorm2d, weight: Tensor, bias: Tensor, scratch: Scratch
+    x: Tensor | Totals, module: nn.BatchNorm2d, weight: Tensor, bias: Tensor, scratch: Scratch
 ) -> Norm:
     """The batch's, which also update the running ones; or the running ones, if they are frozen."""
     if not module.training:
         frozen: Any = map(module._buffers.get, _BUFFERS[:2])
         return Norm._make((*frozen, weight, bias, float(module.eps)))
     mean, variance = torch.empty_like(weight), torch.empty_like(weight)
-    plan = _plan(x.shape, x.itemsize, scratch.blocks)
-    _launch(
-        _STATISTICS,
-        plan,
-        x,
-        *(mean, variance, *running_statistics(module)),
-        *(scratch.partials, scratch.arrivals, plan.grid),
-    )
+    if isinstance(x, Totals):
+        kernel, source, values = _FROM_TOTALS, x.sums, x.values
+        plan = _plan((*source.shape[:2], 1, 1), PACK_BYTES, scratch.blocks)
+    else:
+        kernel, source, values = _STATISTICS, x, x.numel() // x.shape[1]
+        plan = _plan(x.shape, x.itemsize, scratch.blocks)
+    results = mean, variance, *running_statistics(module), float(values)
+    _launch(kernel, plan, source, *results, scratch.partials, scratch.arrivals, plan.grid)
     return Norm(mean, variance, weight, bias, float(module.eps))
 
 
@@ -142,11 +148,11 @@ def apply(
     plan = _plan(x.shape, x.itemsize, scratch.blocks, fork)
     branch, copy, mask = torch.empty_like(x), None, None
     if fork and fork.copied_channels:
-        options = {"dtype": x.dtype, "device": x.device, "memory_format": torch.channels_last}
-        copy = torch.empty(plan.copy_shape, **options)  # type: ignore[call-overload]
+        copy = x.new_empty(plan.copy_shape)
+        copy = copy.movedim(3, 1) if fork.copied_channels == x.shape[1] else copy
     if masked:
         mask = x.new_empty(x.nbytes // PACK_BYTES, dtype=torch.uint8)
-    front_packs = 0 if front is None else front.shape[1] * x.itemsize // PACK_BYTES
+    front_packs = 0 if front is None else len(front)
     _launch(
         *(_APPLY, plan, x, branch, copy, mask, skip, front, front_packs, *norm),
         *(*(skip_norm or (None, None, None, None, 0.0)), plan.grid, plan.fork),

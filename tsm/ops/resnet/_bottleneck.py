@@ -6,14 +6,25 @@ adds the skip connection's, and applies the mask of the ReLU before it.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tsm.errors import ArgumentError
+from tsm.ops._capture import SideWork
 from tsm.ops._checks import check_same_device
-from tsm.ops._gemm import empty_mask, empty_nhwc, gemm, gemm_backward, gemm_over_rows, in_packs
+from tsm.ops._gemm import (
+    Totals,
+    empty_mask,
+    empty_nhwc,
+    gemm,
+    gemm_backward,
+    gemm_over_rows,
+    gemm_with_totals,
+    in_packs,
+)
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet._batch_norm import checked_inputs, refuse_double_backward
 from tsm.ops.resnet._folded_norm import Fold, fold, unfold
@@ -22,29 +33,38 @@ from tsm.ops.resnet._folded_norm import Fold, fold, unfold
 class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, mask: Tensor | None, shift: Groups, stride: int
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        mask: Tensor | None,
+        shift: Groups,
+        stride: int,
+        side: SideWork,
+    ) -> tuple[Tensor, Tensor, Totals]:
         ctx.save_for_backward(x, weight, mask)
-        ctx.shift = shift
-        out = gemm(x, weight.flatten(1).to(x.dtype).contiguous(), shift=shift)
+        ctx.shift, ctx.side = shift, side
+        out, totals = gemm_with_totals(x, weight.flatten(1).to(x.dtype).contiguous(), shift)
         skip = x.detach()[..., ::stride, ::stride]
         if not ctx.needs_input_grad[0]:
             ctx.mark_non_differentiable(skip)
         ctx.set_materialize_grads(False)
-        return out, skip
+        return out, skip, totals
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_skip: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad: Tensor, grad_skip: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         (x, weight, mask), grad = ctx.saved_tensors, in_packs(grad)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[1]:
-            grad_weight = gemm_over_rows(grad, in_packs(x), shift=ctx.shift).view(weight.shape)
+            work = partial(gemm_over_rows, grad, in_packs(x), shift=ctx.shift)
+            grad_weight = ctx.side.start(work).view(weight.shape)
         if ctx.needs_input_grad[0]:
             turned = grad.new_empty(x.shape[1], len(weight)).copy_(weight.flatten(1).T)
             added = None if grad_skip is None else in_packs(grad_skip)
             grad_x = gemm_backward(grad, turned, ctx.shift, added, mask)
-        return grad_x, grad_weight, None, None, None
+        return grad_x, grad_weight, None, None, None, None
 
 
 class _Exit(torch.autograd.Function):
@@ -86,14 +106,14 @@ class _Exit(torch.autograd.Function):
 
 
 def enter(
-    x: Tensor, weight: Tensor, mask: Tensor | None, shift: Groups, stride: int
-) -> tuple[Tensor, Tensor]:
-    """The 1x1 convolution of the shifted x, and x at a stride of 1 or 2 for the skip connection.
+    x: Tensor, weight: Tensor, mask: Tensor | None, shift: Groups, stride: int, side: SideWork
+) -> tuple[Tensor, Tensor, Totals]:
+    """The 1x1 convolution of the shifted x, x at a stride of 1 or 2, and the convolution's totals.
 
     `mask` is what `leave` gave with x, whose only use this must be.
     """
     check_same_device("a convolution's weight", weight, x)
-    return _Entry.apply(x, weight, mask, shift, stride)
+    return _Entry.apply(x, weight, mask, shift, stride, side)
 
 
 def leave(

@@ -46,12 +46,15 @@ class GemmChain:
     """relu(next_layer(shift(wide))), where wide = relu(layer(x) + skip)."""
 
     def __init__(self, layer: Layer, next_layer: Layer) -> None:
-        (weight, self._bias), (next_weight, self._next_bias) = layer, next_layer
-        self._shapes = weight.shape, next_weight.shape
+        self._weights, self._biases = zip(layer, next_layer, strict=True)
+
+    @functools.cached_property
+    def _stages(self) -> Tensor:
+        weight, next_weight = self._weights
         own = as_panels(in_line_order(weight)).flatten(1)
         following = as_panels(in_line_order(next_weight)).transpose(0, 1).flatten(1)
         stages = torch.cat([pad(own, (0, 0, 0, 1)), pad(following, (0, 0, 1, 0))], dim=1)
-        self._stages = stages.to(weight.device)
+        return stages.to(weight.device)
 
     @staticmethod
     def fits(weight: Tensor, next_weight: Tensor) -> bool:
@@ -76,15 +79,15 @@ class GemmChain:
 
         If the first layer has more inputs than x has channels, `skip` holds the others.
         """
-        (channels, inputs), (outputs, _) = self._shapes
+        (channels, inputs), (outputs, _) = (weight.shape for weight in self._weights)
         size = tuple(ceil_div(side, 1 + halved) for side in x.shape[2:])
         wide, out = empty_nhwc(x, channels, size), empty_nhwc(x, outputs)
         layouts = tuple(map(layout_of, (x, skip, wide, out)))
-        blocks, plan = _plan(layouts, self._shapes[0], shift, halved)
+        blocks, plan = _plan(layouts, (channels, inputs), shift, halved)
         _KERNEL.launch(
             (SCALARS[x.dtype], outputs),
             blocks,
-            *(x, skip, self._stages, self._bias, self._next_bias, wide, out, plan),
+            *(x, skip, self._stages, *self._biases, wide, out, plan),
             extent=max(layout.extent for layout in layouts),
             threads=256,
             shared=_shared_bytes(inputs, outputs),

@@ -1,0 +1,135 @@
+// The 7x7 convolution of a ResNet's stem to 64 channels, a line at a time and never written.
+//
+// Layout: the frames have any strides. Shared memory has the weights' four panels, and a ring of
+// the frame's lines with four values a pixel: the colours, and a one for the bias. A step of two
+// pixels is then one pack, so the windows along a line are a matrix as they lie.
+//
+// Threads: a block takes a band of the max-pool's lines, in a strip of 128 of the convolution's
+// columns. Strips overlap by two. The channels are the product's rows, so a thread holds two
+// neighbouring channels, of two neighbouring columns in every eight, and pools in its registers.
+
+constexpr int CHANNELS = 64, COLUMNS = 128, RING = 16, LINE_PIXELS = 2 * COLUMNS + 8;
+
+struct Plan {
+    Divisor strips, bands;
+    alignas(8) Index band_lines, height, width;
+    ImageStrides strides;
+};
+
+template <typename T>
+__device__ inline Pack<T, 8>* weight_panels() {
+    return reinterpret_cast<Pack<T, 8>*>(shared_memory);
+}
+
+// The ring counts from the padding's top.
+template <typename T>
+__device__ inline Pack<T, 8>* ring_line(int line) {
+    return weight_panels<T>() + 4 * PANEL + (line & (RING - 1)) * (LINE_PIXELS / 2);
+}
+
+// One line of the convolution, from the ring's seven lines from `top` on.
+template <typename T>
+__device__ inline void convolve(Sums<1, COLUMNS>& sums, int top) {
+    sums = {};
+    pin(sums.at);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#endif
+#pragma unroll
+    for (int k = 0; k < 14; ++k) {
+        const Pack<T, 8>* const panel = weight_panels<T>() + k / 4 * PANEL;
+        const Pack<T, 8>* const windows = ring_line<T>(top + k / 2);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+        start_multiply_add<false>(sums.at[0], describe(panel) + k % 4 * 2,
+                                  describe_plain(windows, 1, 8) + k % 2 * 2, T());
+#else
+        const int lane = threadIdx.x % 32, low = lane / 8 % 2, high = lane / 16;
+        unsigned left[4], right[4];
+        load_matrices<false>(left, panel + 8 * (threadIdx.x / 32 * 16 + lane % 16) +
+                                       ((k % 4 * 2 + high) ^ lane % 8));
+#pragma unroll
+        for (int n = 0; n < COLUMNS; n += 16) {
+            load_matrices<false>(right, windows + k % 2 * 2 + n + 8 * high + lane % 8 + low);
+            multiply_add(sums.at[0] + n / 2, left, right, T());
+            multiply_add(sums.at[0] + n / 2 + 4, left, right + 2, T());
+        }
+#endif
+    }
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+#endif
+    finish_products_but<0>();
+    pin(sums.at);
+}
+
+// A thread's share of four lines of the ring: two pixels of each, and one of the eight at their ends.
+struct Pixels {
+    static constexpr int COUNT = 9;
+    __device__ static int line(int i) { return i < 8 ? i / 2 : threadIdx.x / 8; }
+    __device__ static int column(int i) { return i < 8 ? i % 2 * 128 + threadIdx.x : 256 + threadIdx.x % 8; }
+    __device__ static bool exists(int i) { return i < 8 || threadIdx.x < 32; }
+};
+
+struct Band {
+    const Plan& plan;
+    Index frame, strip, left, lines, columns, pooled_lines, pooled_columns, first, end;
+    const int lane = threadIdx.x % 32, quarter = lane % 4;
+
+    __device__ Band(const Plan& plan) : plan(plan) {
+        const Split across = split(blockIdx.x, plan.strips);
+        const Split down = split(across.quotient, plan.bands);
+        frame = down.quotient, strip = across.remainder, left = strip * (COLUMNS - 2);
+        lines = (plan.height + 1) / 2, columns = (plan.width + 1) / 2;
+        pooled_lines = (lines + 1) / 2, pooled_columns = (columns + 1) / 2;
+        first = down.remainder * plan.band_lines, end = min(first + plan.band_lines, pooled_lines);
+    }
+
+    // Of the thread's nth sum.
+    __device__ Index column(int n) const { return left + n / 2 * 8 + 2 * quarter + n % 2; }
+    __device__ bool owns(Index column) const {
+        return column < columns && (column >= left + 2 || left == 0);
+    }
+    // The pool's pixel around the strip's first column.
+    __device__ Index pooled(Index line) const {
+        return (frame * pooled_lines + line) * pooled_columns + left / 2;
+    }
+
+    // What a thread holds for the column before its even one.
+    template <typename Value>
+    __device__ Value from_the_left(Value odd, Value odd_before) const {
+        return __shfl_sync(~0u, quarter == 3 ? odd_before : odd, lane - quarter + (quarter + 3) % 4);
+    }
+
+    // Calls work(line) for the pool's lines, from three before the band. From one before it, the
+    // ring has the pixels for the convolution's line 2 * line + 1, and then for 2 * line too.
+    template <typename From, typename T, typename Work>
+    __device__ void sweep(const From* frames, const Pack<T, 8>* weights, Work work) const {
+        for (int i = threadIdx.x; i < 4 * PANEL; i += 128)
+            start_copy_or_zeros(weight_panels<T>() + i, weights, i, true);
+        end_stage();
+#pragma unroll 1
+        for (Index line = first - 3; line < end; ++line) {
+            const Index top = 4 * line + 9;  // of the four lines that the pool's next line adds
+            Pack<From, 4> loaded[Pixels::COUNT];
+#pragma unroll
+            for (int i = 0; i < Pixels::COUNT; ++i) {
+                const Index y = top - 3 + Pixels::line(i), x = 2 * left - 3 + Pixels::column(i);
+                const bool inside = (line + 1 < end) & Pixels::exists(i) &
+                                    is_below(y, plan.height) & is_below(x, plan.width);
+                loaded[i] = {From(0.f), From(0.f), From(0.f), From(1.f)};
+#pragma unroll
+                for (int c = 0; c < 3; ++c) {
+                    if (inside) loaded[i].at[c] = frames[plan.strides.at(frame, c, y, x)];
+                }
+            }
+            work(line);
+#pragma unroll
+            for (int i = 0; i < Pixels::COUNT; ++i) {
+                auto* const to = reinterpret_cast<Pack<T, 4>*>(ring_line<T>(top + Pixels::line(i)));
+                if (Pixels::exists(i)) to[Pixels::column(i)] = convert<T>(convert<float>(loaded[i]));
+            }
+            finish_stages_but<0>();
+            publish();
+        }
+    }
+};
