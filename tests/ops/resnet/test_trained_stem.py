@@ -6,7 +6,9 @@ from torch import nn
 
 from tests.models.weights import randomised
 from tests.ops.checks import assert_refuses, assert_same, laid_out, on_gpu, on_kernels
+from tsm.ops import _runtime
 from tsm.ops._temporal_shift import STEPS, Groups
+from tsm.ops.resnet import _trained_stem
 from tsm.ops.resnet._batch_norm import reference
 from tsm.ops.resnet._batch_norm_launch import Fork, Scratch
 from tsm.ops.resnet._trained_stem import trained_stem
@@ -90,6 +92,29 @@ def test_one_value_a_channel_is_refused():
     net, frames = stem("cpu", torch.float16), torch.zeros(1, 3, 2, 2, dtype=torch.float16)
     arguments = frames, net[0].weight, net[1], None, None
     assert_refuses(ValueError, "more than one value", trained_stem, *arguments)
+
+
+@on_gpu
+def test_the_instructions_of_other_cards_give_the_same(backend, monkeypatch):
+    monkeypatch.setattr(_runtime, "_wgmma_options", lambda kernel: ())
+    for kernel in _trained_stem._BEFORE_NORM, _trained_stem._WEIGHT_GRAD:
+        monkeypatch.setattr(kernel, "_loaded", {})
+    test_equals_the_four_layers_in_float64(backend, (21, 300), torch.bfloat16, "contiguous", True)
+
+
+@on_gpu
+@pytest.mark.huge
+def test_past_2_to_the_31_elements(backend):
+    """A batch of many copies of one clip has that clip's statistics."""
+    net, clip = stem("cuda", torch.float16), torch.randn(2, 3, 128, 128, device="cuda").half()
+
+    def last_clip(copies):
+        out, _ = ours(net, clip.repeat(copies, 1, 1, 1), None)
+        (grad,) = torch.autograd.grad(out, net[0].weight, out.detach().sign())
+        return out[-2:].double(), grad.double() / copies
+
+    for actual, true in zip(last_clip(2**14 + 1), last_clip(1), strict=True):
+        assert (actual - true).norm() <= 5e-3 * true.norm()
 
 
 @on_gpu
