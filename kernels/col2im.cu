@@ -45,31 +45,49 @@ __global__ void col2im_direct(const Pack<T, N>* __restrict__ cols, Pack<T, N>* _
 
 struct Tile {
     Divisor channel_tiles, column_tiles, row_tiles;
-    alignas(8) Index channels, rows, columns;      // the most that a tile covers
-    alignas(8) Index window_pitch, buffer_length;  // in shared memory
+    Divisor channels, abreast;       // a tile's channels; neighbouring threads in the same channel
+    Divisor run_packs;               // the most that is fetched in one piece
+    alignas(8) Index rows, columns;  // the most that a tile covers
+    alignas(8) Index window_pitch, buffer_length, buffers;  // in shared memory
 };
 
+// The copies that a thread has started since the last call become one batch.
+__device__ inline void end_batch() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the newest batches, of which it leaves at most two.
+__device__ inline void finish_batches_but(int newest) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+    if (newest < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (newest < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+#endif
+}
+
 // Threads: one for each channel and column of a tile of the image. The block walks down the rows of
-// windows over its tile, fetching the next into shared memory while it sums the last. A thread
+// windows over its tile, fetching the next few into a ring of buffers while it sums one. A thread
 // holds the sums of the ROWS pixels under the current window, and writes each as the window leaves
-// it. Windows are not dilated, and at most ROWS high; with SQUARE they are exactly ROWS by ROWS,
-// which halves the instructions.
-template <typename T, int N, int ROWS, bool SQUARE>
+// it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds both ways, they
+// are exactly ROWS by ROWS, and the inner loops unroll.
+template <typename T, int N, int ROWS, int STRIDE>
 __global__ void __launch_bounds__(512)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
                  Index channels, ImageStrides strides, Tile tile) {
     const auto [place, channel_tile] = split(blockIdx.x, tile.channel_tiles);
     const auto [band, column_tile] = split(place, tile.column_tiles);
     const auto [image, row_tile] = split(band, tile.row_tiles);
-    const Index first_channel = channel_tile * tile.channels;
+    const Index first_channel = channel_tile * tile.channels.value;
     const Index left = column_tile * tile.columns, top = row_tile * tile.rows;
-    const unsigned own_channels = min(tile.channels, channels - first_channel);
+    const unsigned own_channels = min(tile.channels.value, channels - first_channel);
     const unsigned own_columns = min(tile.columns, across.pixels.value - left);
     const Index bottom = min(top + tile.rows, down.pixels.value) - 1;
 
     // What to fetch from a row of windows: a run from each, or one run if it has all the channels.
-    const int tap_rows = SQUARE ? ROWS : down.taps.value;
-    const int tap_columns = SQUARE ? ROWS : across.taps.value;
+    const int tap_rows = STRIDE ? ROWS : down.taps.value;
+    const int tap_columns = STRIDE ? ROWS : across.taps.value;
     const int taps = tap_rows * tap_columns;
     const Index window_length = channels * taps;
     const Index left_window = first_window(across, left);
@@ -78,72 +96,85 @@ __global__ void __launch_bounds__(512)
     const Index first = left_window * window_length + first_channel * taps;
     const int lead = first & (N - 1);
     const bool joined = own_channels == channels;
-    const int runs = joined ? min(windows, 1) : windows;
-    const unsigned run_packs = (lead + (joined ? windows : 1) * own_channels * taps + N - 1) / N;
+    const int run_packs = (lead + (joined ? windows : 1) * own_channels * taps + N - 1) / N;
+    const int packs = joined && windows ? run_packs : windows * tile.run_packs.value;
+    const Index window_packs = window_length / N;
     const Index line_packs = across.windows.value * window_length / N;
-    const int pitch = tile.window_pitch, buffer_length = tile.buffer_length;
+    const int pitch = tile.window_pitch, pitch_packs = pitch / N;
+    const int buffer_length = tile.buffer_length;
     T* const buffers = reinterpret_cast<T*>(shared_memory);
-    const unsigned team = clamp(Index(run_packs), 1, blockDim.x), teams = blockDim.x / team;
-    const int first_run = threadIdx.x / team, first_pack = threadIdx.x % team;
-    const bool fetches = first_run < teams && first_pack < run_packs;
-    const int own_runs = fetches && first_run < runs ? (runs - 1 - first_run) / teams + 1 : 0;
-    const Index run_step = window_length / N, own_packs = run_packs - first_pack;
-    const Index own_first = image * down.windows.value * line_packs + first / N + first_pack +
-                            min(first_run, runs) * run_step;
-    auto fetch = [&](Index window_row) {
-        auto* to = reinterpret_cast<Pack<T, N>*>(buffers + (window_row & 1) * buffer_length) +
-                   (first_run * (pitch / N) + first_pack);
-        Index from = own_first + window_row * line_packs;
+    const Index first_row = first_window(down, top), last_row = last_window(down, bottom);
+    Index fetched_row = first_row;
+    Index line = (image * down.windows.value + first_row) * line_packs + first / N;
+    auto fetch = [&](int buffer) {
+        if (fetched_row <= last_row) {
+            auto* const to = reinterpret_cast<Pack<T, N>*>(buffers + buffer);
 #pragma unroll 1
-        for (int run = 0; run < own_runs; ++run, to += teams * (pitch / N)) {
-            start_copy(to, cols + from);
-#pragma unroll 1
-            for (int pack = team; pack < own_packs; pack += team) {
-                start_copy(to + pack, cols + (from + pack));
+            for (int i = threadIdx.x; i < packs; i += blockDim.x) {
+                const auto [run, pack] = split(i, tile.run_packs);
+                const Index from = line + run * window_packs + min(pack, Index(run_packs - 1));
+                start_copy(to + (run * pitch_packs + pack), cols + from);
             }
-            from += min(teams, unsigned(runs)) * run_step;
+            ++fetched_row, line += line_packs;
         }
+        end_batch();
     };
+    const int ring_length = tile.buffers * buffer_length;
+    int full = 0, vacant = 0;
+#pragma unroll 1
+    for (; vacant + buffer_length < ring_length; vacant += buffer_length) fetch(vacant);
 
-    // Neighbouring threads write neighbouring elements.
-    const bool owns = threadIdx.x < own_channels * own_columns;
-    const bool nhwc = strides.channel == 1;
-    const int channel = nhwc ? threadIdx.x % own_channels : threadIdx.x / own_columns;
-    const Index column = left + (nhwc ? threadIdx.x / own_channels : threadIdx.x % own_columns);
+    const auto [strip, column_in_strip] = split(threadIdx.x, tile.abreast);
+    const auto [strips_before, channel] = split(strip, tile.channels);
+    const Index column = left + strips_before * tile.abreast.value + column_in_strip;
+    const bool owns = channel < own_channels && column - left < own_columns;
     const Index own_window = first_window(across, column);
     const int overlaps = owns ? last_window(across, column) - own_window + 1 : 0;
-    const int source = lead + (own_window - left_window) * pitch + channel * taps + column -
-                       across.pixel(own_window, 0);
+    const Index own_tap = channel * taps + column - across.pixel(own_window, 0);
+    const int source = overlaps > 0 ? lead + (own_window - left_window) * pitch + own_tap : 0;
     const int source_step = pitch - across.stride.value;
 
-    Index window_row = first_window(down, top);
-    const Index last_row = last_window(down, bottom);
-    Index row = min(down.pixel(window_row, 0), top);
+    Index row = min(down.pixel(first_row, 0), top);
     T* target = x + strides.at(image, first_channel + channel, row, column);
     Sum<T> sums[ROWS] = {};
-    auto finish_rows_above = [&](Index end) {
-#pragma unroll 1
-        for (; row < end; ++row, target += strides.row) {
-            if (owns && row >= top) *target = T(sums[0]);
+    auto finish_row = [&] {
+        if (owns && top <= row && row <= bottom) *target = T(sums[0]);
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r) sums[r] = r + 1 < ROWS ? sums[r + 1] : 0;
+        for (int r = 0; r < ROWS; ++r) sums[r] = r + 1 < ROWS ? sums[r + 1] : 0;
+        ++row, target += strides.row;
+    };
+    auto add = [&](const T* tap, bool wanted) {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            if (r >= tap_rows) continue;
+            const Sum<T> term = Sum<T>(tap[r * tap_columns]);
+            if (wanted) sums[r] += term;
         }
     };
 
-    if (window_row <= last_row) fetch(window_row);
-    for (; window_row <= last_row; ++window_row) {
-        finish_copies();
-        __syncthreads();
-        if (window_row < last_row) fetch(window_row + 1);
-        finish_rows_above(down.pixel(window_row, 0));
-        const T* tap = buffers + (window_row & 1) * buffer_length + source;
 #pragma unroll 1
-        for (int window = 0; window < overlaps; ++window, tap += source_step) {
+    for (Index window_row = first_row; window_row <= last_row; ++window_row) {
+        finish_batches_but(tile.buffers - 2);
+        __syncthreads();
+        fetch(vacant);
+        const T* tap = buffers + (full + source);
+        if constexpr (STRIDE > 0) {  // which leaves no gaps between the windows
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r) {
-                if (r < tap_rows) sums[r] += Sum<T>(tap[r * tap_columns]);
+            for (int window = 0; window * STRIDE < ROWS; ++window) {
+                const bool wanted = window < overlaps;  // without a branch, the reads overlap
+                add(tap + wanted * window * source_step, wanted);
             }
+#pragma unroll
+            for (int r = 0; r < STRIDE; ++r) finish_row();
+        } else {
+#pragma unroll 1
+            while (row < down.pixel(window_row, 0)) finish_row();
+#pragma unroll 1
+            for (int window = 0; window < overlaps; ++window, tap += source_step) add(tap, true);
         }
+        vacant = full;
+        full = full + buffer_length < ring_length ? full + buffer_length : 0;
     }
-    finish_rows_above(bottom + 1);
+#pragma unroll 1
+    while (row <= bottom) finish_row();
 }

@@ -17,7 +17,7 @@ from tests.ops.checks import (
     on_gpu,
     whole_numbers,
 )
-from tsm.ops import col2im, im2col
+from tsm.ops import _col2im_launch, col2im, im2col
 
 
 def naive(x, kernel, stride, padding, dilation):
@@ -84,6 +84,10 @@ def test_matches_slices(backend, leading, spare, kernel, stride, padding, dilati
         ((2, 3, 70, 448), (7, 7), (2, 2), (3, 3, 3, 3)),  # and the rows and columns
         ((2, 3, 32, 48), (16, 16), (16, 16), (0, 0, 0, 0)),  # patches move as whole packs
         ((1, 2, 9, 40), (2, 16), (1, 8), (1, 8, 0, 3)),  # so do these, overlapping
+        ((1, 3, 9, 40), (2, 16), (1, 8), (1, 8, 0, 3)),  # and in NHWC, if they are RGB
+        ((1, 16, 30, 21), (3, 3), (2, 2), (4, 0, 5, 1)),  # more windows that col2im unrolls
+        ((1, 8, 40, 20), (7, 7), (1, 1), (0, 3, 2, 3)),
+        ((1, 3, 85, 41), (16, 16), (16, 16), (3, 1, 0, 0)),  # with pixels past the last
         ((1, 1, 40, 9), (17, 2), (3, 1), (0, 0, 0, 0)),  # too tall for col2im's tiles
         ((1, 1500, 3, 9), (3, 3), (1, 1), (0, 1, 0, 1)),  # too deep for im2col's
         ((1, 2, 90, 700), (2, 2), (40, 300), (0, 0, 0, 0)),  # tiles with no window
@@ -95,6 +99,14 @@ def test_every_way_of_tiling(backend, shape, kernel, stride, padding, dtype, lay
     x = whole_numbers(shape, dtype, backend.device, layout)
     assert_windows_match(x, kernel, stride, padding, (1, 1))
     assert len(backend.launched) == (0 if backend.name == "reference" else 2)
+
+
+@pytest.mark.parametrize("buffers", [2, 3, 4])
+def test_col2im_with_any_number_of_buffers(backend, monkeypatch, buffers):
+    monkeypatch.setattr(_col2im_launch, "_MOST_BUFFERS", buffers)
+    monkeypatch.setattr(_col2im_launch, "_plan", _col2im_launch._plan.__wrapped__)
+    x = whole_numbers((2, 20, 30, 13), torch.float32, backend.device)
+    assert_windows_match(x, (3, 3), (1, 1), (1, 1, 1, 1), (1, 1))
 
 
 def test_short_forms_agree_with_unfold(backend):

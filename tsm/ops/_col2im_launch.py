@@ -33,19 +33,24 @@ from tsm.ops._windows import (
 )
 
 _HEIGHTS = (4, 8, 16)
-_SQUARES = (3, 7, 16)
+_SQUARES = ((3, 1), (3, 2), (7, 1), (7, 2), (16, 16))  # sides and strides
+_RING_BYTES = 64 * 1024  # what a block can have on any GPU
 _DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
 _TILED_KERNEL = Kernel(
     "col2im",
     "col2im_tiled",
-    [(*variant, rows, "false") for variant in SCALAR_PACKS for rows in _HEIGHTS]
+    [(*variant, rows, 0) for variant in SCALAR_PACKS for rows in _HEIGHTS]
     + [
-        (name, PACK_BYTES // dtype.itemsize, side, "true")
+        (name, PACK_BYTES // dtype.itemsize, *square)
         for dtype, name in SCALARS.items()
-        for side in _SQUARES
+        for square in _SQUARES
     ],
+    max_shared=_RING_BYTES,
 )
-_TILE_BYTES = 48 * 1024
+_BUFFER_BYTES = 24 * 1024
+_MOST_BUFFERS = 4
+_BYTES_IN_FLIGHT = 12 * 2**20  # enough to keep the fastest memory busy
+_ABREAST = 8
 _TILE_THREADS = 512
 _TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
 _GRID_THREADS = 2**17  # enough to fill a large GPU
@@ -83,8 +88,8 @@ def _plan(
             pitch = (channels * taps // pack | 1) * pack  # odd, to spread over the memory banks
         windows = (columns + across.taps - 2) // across.stride + 1
         buffer_length = (ceil_div(windows * pitch, pack) + 1) * pack
-        shared_bytes = 2 * buffer_length * itemsize
-        if shared_bytes <= _TILE_BYTES:
+        buffer_bytes = buffer_length * itemsize
+        if buffer_bytes <= _BUFFER_BYTES:
             break
         if halved(channels) < channels:
             channels = halved(channels)
@@ -102,14 +107,30 @@ def _plan(
         ceil_div(across.pixels, columns),
         ceil_div(down.pixels, rows),
     )
-    square = down.taps == across.taps in _SQUARES and pack * itemsize == PACK_BYTES
+    blocks = images * math.prod(counts)
+    ahead = ceil_div(_BYTES_IN_FLIGHT, blocks * buffer_bytes)
+    buffers = min(1 + ahead, _MOST_BUFFERS, _RING_BYTES // buffer_bytes)
+
+    # Neighbouring threads write neighbouring elements. But windows that are whole packs apart
+    # start in only eight banks, so a warp then takes eight columns of several channels.
+    abreast = 1 if nhwc else columns
+    if across.stride == 1 and pitch * itemsize % PACK_BYTES == 0:
+        abreast = min(abreast, _ABREAST)
+    threads = channels * abreast * ceil_div(columns, abreast)
+    if threads > _TILE_THREADS:
+        abreast, threads = columns, channels * columns
+
+    square = (down.taps, down.stride)
+    unrolled = square == (across.taps, across.stride) in _SQUARES and pack * itemsize == PACK_BYTES
     height = min(height for height in _HEIGHTS if height >= down.taps)
+    run_length = buffer_length if channels == all_channels else channels * taps
+    divisors = divisor_fields(*counts, channels, abreast, run_length // pack)
     return _Tile(
-        struct(*divisor_fields(*counts), channels, rows, columns, pitch, buffer_length),
-        blocks=images * math.prod(counts),
-        threads=32 * ceil_div(channels * columns, 32),
-        shared_bytes=shared_bytes,
-        variant=(pack, down.taps, "true") if square else (pack, height, "false"),
+        struct(*divisors, rows, columns, pitch, buffer_length, buffers),
+        blocks=blocks,
+        threads=32 * ceil_div(threads, 32),
+        shared_bytes=buffers * buffer_bytes,
+        variant=(pack, *square) if unrolled else (pack, height, 0),
     )
 
 
