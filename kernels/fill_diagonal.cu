@@ -2,9 +2,12 @@
 // two chosen dimensions. A line, [column][inner], holds at most one run of diagonal elements. y and
 // `replaced` are [outer][middle][inner][step along the diagonal]; y has strides, as it broadcasts.
 //
-// Threads: one for each pack of x, which it copies with the diagonal elements exchanged. A pack may
-// span several short lines. Without y every element gets `value`. If `replaced` is given, it gets
-// the elements that were overwritten, and that makes this kernel its own gradient.
+// Threads: each copies a pack of x with the diagonal elements exchanged. A pack may span several
+// short lines. But if SINGLES is not 0, packs lie within lines that have no inner dimension, so
+// each has at most one such element, and a thread takes that many packs, a block apart.
+//
+// Without y every element gets `value`. If `replaced` is given, it gets the elements that were
+// overwritten, and that makes this kernel its own gradient.
 
 struct Strides {
     alignas(8) Index outer, middle, inner, step;
@@ -14,44 +17,97 @@ struct Bytes {
     unsigned long long low, high;
 };
 
+struct Diagonal {
+    Divisor line_length, middles, rows;
+    alignas(8) Index inners, offset, steps;
+    Strides strides;
+    Bytes value;
+};
+
+// Where a line meets the diagonal, if it does: in the line, in y and in `replaced`.
+struct Crossing {
+    bool exists;
+    Index position, source, target;
+
+    __device__ Crossing(const Diagonal& d, Index line) {
+        const auto [plane, middle] = split(line, d.middles);
+        const auto [outer, row] = split(plane, d.rows);
+        const Index along = row + min(d.offset, Index(0));
+        exists = 0 <= along && along < d.steps;
+        const Index step = exists ? along : 0;
+        position = (step + max(d.offset, Index(0))) * d.inners;
+        source = outer * d.strides.outer + middle * d.strides.middle + step * d.strides.step;
+        target = (outer * d.middles.value + middle) * d.inners * d.steps + step;
+    }
+};
+
+// Puts an element into a pack and returns what was there. It goes through whole registers, since a
+// variable index would move the pack out of them, and narrow elements would be taken one by one.
 template <typename Word, int N>
+__device__ inline Word exchange(Pack<Word, N>& pack, unsigned e, Word incoming) {
+    if constexpr (sizeof(Word) < 4 && sizeof(pack) > 4) {
+        constexpr unsigned WIDTH = 4 / sizeof(Word), ONES = (1 << 8 * sizeof(Word)) - 1;
+        auto words = bit_cast<Pack<unsigned, N / WIDTH>>(pack);
+        const unsigned old = exchange(words, e / WIDTH, 0u), shift = e % WIDTH * 8 * sizeof(Word);
+        exchange(words, e / WIDTH, (old & ~(ONES << shift)) | unsigned(incoming) << shift);
+        pack = bit_cast<Pack<Word, N>>(words);
+        return old >> shift;
+    } else {
+        Word old = {};
+#pragma unroll
+        for (int k = 0; k < N; ++k) {
+            old = k == e ? pack.at[k] : old;
+            pack.at[k] = k == e ? incoming : pack.at[k];
+        }
+        return old;
+    }
+}
+
+template <typename Word, int N, int SINGLES>
 __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* __restrict__ y,
                               Pack<Word, N>* __restrict__ out, Word* __restrict__ replaced,
-                              Index packs, Divisor line_length, Divisor middles, Divisor rows,
-                              Index inners, Index offset, Index steps, Strides strides,
-                              Bytes value) {
-    const Index i = thread_index();
-    if (i >= packs) return;
-    Pack<Word, N> pack = x[i], patch = {};  // apart, so that y is read while x is on its way
-    unsigned patched = 0;
-
-    auto [line, position] = split(i * N, line_length);
-#pragma unroll 1
-    for (; position > -N; ++line, position -= line_length.value) {
-        const auto [plane, middle] = split(line, middles);
-        const auto [outer, row] = split(plane, rows);
-        const Index step = row + min(offset, Index(0));
-        if (step < 0 || step >= steps) continue;
-        const Index inner = position - (row + offset) * inners;  // of the pack's first element
-        if (inner <= -N || inner >= inners) continue;
-
-        const Index source = outer * strides.outer + middle * strides.middle + step * strides.step;
-        const Index target = (outer * middles.value + middle) * inners * steps + step;
-#pragma unroll 1
-        for (int e = max(-inner, Index(0)), end = min(inners - inner, Index(N)); e < end; ++e) {
-            const Word incoming =
-                y ? y[source + (inner + e) * strides.inner] : bit_cast<Word>(value);
-            if (replaced) replaced[target + (inner + e) * steps] = x[i].at[e];
+                              Index packs, Diagonal diagonal) {
+    const Word value = bit_cast<Word>(diagonal.value);
+    if constexpr (SINGLES > 0) {
+        const Index first = Index(blockIdx.x) * SINGLES * blockDim.x + threadIdx.x;
+        Pack<Word, N> pack[SINGLES];
+        Word incoming[SINGLES];
+        Index place[SINGLES], target[SINGLES];
 #pragma unroll
-            for (int k = 0; k < N; ++k) {  // a variable index would move the pack out of registers
-                if (k == e) patch.at[k] = incoming;
-            }
-            patched |= 1 << e;
+        for (int k = 0; k < SINGLES; ++k) {  // every read starts before the first is needed
+            const Index i = min(first + k * Index(blockDim.x), packs - 1);
+            pack[k] = load_or_zeros(x, i, true);
+            const auto [line, position] = split(i * N, diagonal.line_length);
+            const Crossing crossing(diagonal, line);
+            const Index e = crossing.position - position;
+            place[k] = crossing.exists && 0 <= e && e < N ? e : N;
+            target[k] = crossing.target;
+            incoming[k] = y && place[k] < N ? y[crossing.source] : value;
         }
-    }
 #pragma unroll
-    for (int e = 0; e < N; ++e) {
-        if (patched >> e & 1) pack.at[e] = patch.at[e];
+        for (int k = 0; k < SINGLES; ++k) {
+            const Index i = first + k * Index(blockDim.x);
+            const Word old = exchange(pack[k], place[k], incoming[k]);
+            if (i < packs) out[i] = pack[k];
+            if (i < packs && replaced && place[k] < N) replaced[target[k]] = old;
+        }
+    } else {
+        const Index i = thread_index();
+        if (i >= packs) return;
+        Pack<Word, N> pack = load_or_zeros(x, i, true);
+        auto [line, position] = split(i * N, diagonal.line_length);
+#pragma unroll 1
+        for (; position > -N; ++line, position -= diagonal.line_length.value) {
+            const Crossing crossing(diagonal, line);
+            const Index inner = position - crossing.position;  // of the pack's first element
+            const Index end = crossing.exists ? min(diagonal.inners - inner, Index(N)) : 0;
+#pragma unroll 1
+            for (Index e = max(-inner, Index(0)); e < end; ++e) {
+                const Index source = crossing.source + (inner + e) * diagonal.strides.inner;
+                const Word old = exchange(pack, e, y ? y[source] : value);
+                if (replaced) replaced[crossing.target + (inner + e) * diagonal.steps] = old;
+            }
+        }
+        out[i] = pack;
     }
-    out[i] = pack;
 }

@@ -75,6 +75,17 @@ def test_every_kind_of_dtype(backend, dtype, number):
     backend.assert_ran("fill_diagonal")
 
 
+@pytest.mark.parametrize("offset", [0, 19, -3])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_rows_of_whole_packs_over_several_blocks(backend, dtype, offset):
+    x = torch.randint(256, (21, 18, 32), device=backend.device).to(dtype)
+    y = torch.randint_like(x.diagonal(offset, 1, 2), 256)
+    layer = FillDiagonal(offset, 1, 2)
+    assert_same(layer(x, y), stock(x, y, offset, 1, 2))
+    if dtype.is_floating_point:
+        assert_matches(layer, lambda x, y: stock(x, y, offset, 1, 2), [x, y])
+
+
 def test_complex_gradients_and_lazy_conjugates(backend):
     inputs = [
         torch.randn(shape, dtype=torch.complex128, device=backend.device, requires_grad=True)

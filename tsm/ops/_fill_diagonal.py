@@ -10,11 +10,12 @@ from tsm.errors import ArgumentError, ArgumentTypeError
 from tsm.ops._checks import check_int, check_same_device
 from tsm.ops._dispatch import apply, define, uses_kernels
 from tsm.ops._runtime import (
+    PACK_BYTES,
     THREADS,
     WORDS,
     Kernel,
     ceil_div,
-    divisor,
+    divisor_fields,
     pack_width,
     pack_widths,
     struct,
@@ -23,10 +24,12 @@ from tsm.ops._runtime import (
 Number = bool | int | float | complex
 
 _WORDS = {**WORDS, 16: "Pack<unsigned long long, 2>"}
+_SINGLES = 2  # packs a thread, where none has more than one element of the diagonal
 _KERNEL = Kernel(
     "fill_diagonal",
     "fill_diagonal",
-    [(word, pack) for size, word in _WORDS.items() for pack in pack_widths(size)],
+    [(word, pack, 0) for size, word in _WORDS.items() for pack in pack_widths(size)]
+    + [(word, PACK_BYTES // size, _SINGLES) for size, word in _WORDS.items()],
 )
 
 
@@ -88,14 +91,18 @@ def _launch(
     raw = torch.tensor([value], dtype=x.dtype, device="cpu").view(torch.uint8).numpy()
     bits = int.from_bytes(raw.tobytes(), "little")
     pack = pack_width(x, x.numel())
+    within_lines = pack_width(x, sizes[column]) * x.itemsize == PACK_BYTES
+    singles = _SINGLES if within_lines and inners == 1 else 0
+    diagonal = struct(
+        *divisor_fields(sizes[column] * inners, middles, sizes[row]),
+        *(inners, offset if order[row] == dim1 else -offset, steps),
+        *((0, 0, 0, 0) if y is None else y.stride()),
+        *(bits % 2**64, bits >> 64),
+    )
     _KERNEL.launch(
-        (_WORDS[x.itemsize], pack),
-        ceil_div(x.numel() // pack, THREADS),
-        *(x, y, out, replaced if keep else None, x.numel() // pack),
-        *(divisor(sizes[column] * inners), divisor(middles), divisor(sizes[row]), inners),
-        *(offset if order[row] == dim1 else -offset, steps),
-        struct(0, 0, 0, 0) if y is None else struct(*y.stride()),
-        struct(bits % 2**64, bits >> 64),
+        (_WORDS[x.itemsize], pack, singles),
+        ceil_div(x.numel() // pack, THREADS * max(singles, 1)),
+        *(x, y, out, replaced if keep else None, x.numel() // pack, diagonal),
         extent=max(x.numel(), 0 if y is None else y.untyped_storage().nbytes() // y.itemsize),
     )
     return out, replaced
