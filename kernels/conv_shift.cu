@@ -10,11 +10,33 @@
 // team leaves its share of that in all_shares[row][segment][tap], to be summed without atomics; a
 // team that has a whole row writes grad_y itself.
 
+// Gives lane t of a team the sum of everyone's values[t]. The team has COUNT lanes or more.
+// Partners swap halves of what they hold, which takes far fewer shuffles than a sum for each value.
+template <typename S, int COUNT>
+__device__ inline S team_sum(S (&values)[COUNT], int lane, int lanes) {
+#pragma unroll
+    for (int distance = 1; distance < COUNT; distance *= 2) {
+#pragma unroll
+        for (int t = 0; t < COUNT; t += 2 * distance) {
+            const S even = values[t], odd = values[t + distance];
+            const bool is_odd = lane & distance;
+            values[t] = (is_odd ? odd : even) + __shfl_xor_sync(~0u, is_odd ? even : odd, distance);
+        }
+    }
+#pragma unroll 1
+    for (int distance = COUNT; distance < lanes; distance *= 2) {
+        values[0] += __shfl_xor_sync(~0u, values[0], distance);
+    }
+    return values[0];
+}
+
+// With TAPS, the bounds let the compiler spend registers on starting every read at once.
 template <typename T, int N, int K, int TAPS, bool BACKWARD>
-__global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict__ y,
-                           Pack<T, N>* __restrict__ out, const Pack<T, N>* __restrict__ forward_x,
-                           Sum<T>* __restrict__ all_shares, T* __restrict__ grad_y, Index rows,
-                           Index packs, Index any_taps, Divisor segments, Index log_lanes) {
+__global__ void __launch_bounds__(256, TAPS > 0)
+    conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict__ y,
+               Pack<T, N>* __restrict__ out, const Pack<T, N>* __restrict__ forward_x,
+               Sum<T>* __restrict__ all_shares, T* __restrict__ grad_y, Index rows, Index packs,
+               Index any_taps, Divisor segments, Index log_lanes) {
     using Sums = Pack<Sum<T>, N>;
     const Index taps = TAPS ? TAPS : any_taps;
     const int lanes = 1 << log_lanes;
@@ -40,12 +62,43 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
         if (BACKWARD) centre[k] = convert<Sum<T>>(load_or_zeros(forward_x, begin + pack, owned[k]));
     }
 
+    // The shares of one slide's taps, or of all TAPS, which are then summed over the team at once.
+    constexpr int COUNT = TAPS > 4 ? 8 : TAPS > 0 ? 4 : N;
+    Sum<T> shares[COUNT] = {};
+    auto write_shares = [&](Index offset) {
+        auto write = [&](Index tap, Sum<T> share) {
+            if (!has_row || tap < -half || tap > half) return;
+            const Index at = team * taps + half - tap;
+            if (all_shares)
+                all_shares[at] = share;
+            else
+                grad_y[at] = T(share);
+        };
+        if constexpr (K > 1) {  // which takes rows of 32 packs, and so at least 8 lanes
+            const Sum<T> share = team_sum(shares, lane, lanes);
+            if (lane < COUNT) write(offset + lane, share);
+        } else {
+            constexpr int USED = TAPS ? TAPS : COUNT;
+#pragma unroll 1
+            for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+                for (int t = 0; t < USED; ++t) {
+                    shares[t] += __shfl_xor_sync(~0u, shares[t], distance);
+                }
+            }
+#pragma unroll
+            for (int t = 0; t < USED; ++t) {
+                if (lane == 0) write(offset + t, shares[t]);
+            }
+        }
+    };
+
     // Taps beyond the ends are skipped, since a zero weight would turn an infinity into NaN.
     auto slide = [&](Index offset, bool at_an_end) {
         auto exists = [&](int t) {
             return !at_an_end || (-half <= offset + t && offset + t <= half);
         };
-        Sum<T> weights[N], shares[N] = {};
+        Sum<T> weights[N];
 #pragma unroll
         for (int t = 0; t < N; ++t) {
             const Index tap = BACKWARD ? -offset - t : offset + t;
@@ -60,33 +113,19 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
 #pragma unroll
         for (int t = 0; t < N; ++t) {
             if (!exists(t)) continue;
+            Sum<T> share = 0;
 #pragma unroll
             for (int k = 0; k < K; ++k) {
 #pragma unroll
                 for (int e = 0; e < N; ++e) {
                     const Sum<T> value = (t + e < N ? low[k] : high[k]).at[(t + e) % N];
                     sums[k].at[e] += value * weights[t];
-                    if (BACKWARD) shares[t] += value * centre[k].at[e];
+                    if (BACKWARD) share += value * centre[k].at[e];
                 }
             }
+            shares[TAPS ? half + offset + t : t] = share;
         }
-#pragma unroll 1
-        for (int distance = BACKWARD ? lanes / 2 : 0; distance > 0; distance /= 2) {
-#pragma unroll
-            for (int t = 0; t < N; ++t) {
-                if (!TAPS || exists(t)) shares[t] += __shfl_xor_sync(~0u, shares[t], distance);
-            }
-        }
-#pragma unroll
-        for (int t = 0; t < N; ++t) {
-            if (BACKWARD && has_row && lane == 0 && exists(t)) {
-                const Index at = team * taps + half - offset - t;
-                if (all_shares)
-                    all_shares[at] = shares[t];
-                else
-                    grad_y[at] = T(shares[t]);
-            }
-        }
+        if (BACKWARD && !TAPS) write_shares(offset);
     };
     if (reach > 0) slide(-reach * N, true);
     const Index last = half / N * N;
@@ -99,6 +138,7 @@ __global__ void conv_shift(const Pack<T, N>* __restrict__ x, const T* __restrict
     for (int k = 0; k < K; ++k) {
         if (owned[k]) out[begin + first + k * lanes] = convert<T>(sums[k]);
     }
+    if (BACKWARD && TAPS) write_shares(-half);
 }
 
 // Layout: shares are [row][segment][tap]. Threads: one for each element of grad_y[row][tap].

@@ -51,7 +51,10 @@ def test_matches_rolled_sums(backend, leading, width, reach, dtype, layout):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("rows", "width", "taps"),
-    [(2, 255, 255), (1, 512, 511), (3, 4000, 63), (1, 70_000, 3), (3, 4000, 7), (9, 8, 5)],
+    [
+        *[(2, 255, 255), (1, 512, 511), (3, 4000, 63), (1, 70_000, 3), (3, 4000, 7), (9, 8, 5)],
+        *[(5, 128, 7), (5, 256, 5)],  # the smallest teams whose threads have several packs
+    ],
 )
 def test_long_rows_and_many_taps(backend, rows, width, taps, dtype):
     inputs = [whole_numbers((rows, n), dtype, backend.device) for n in (width, taps)]
