@@ -8,6 +8,13 @@ struct Rows {
     Index begin, end;
 };
 
+// Sends for a pack, so that it comes from memory while the thread searches for its sequence.
+__device__ inline void prefetch(const void* pack) {
+#ifdef __CUDACC__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(pack));
+#endif
+}
+
 // The sequence that holds a row. Whatever the offsets are, 0 <= begin <= row < end <= rows.
 __device__ inline Rows sequence_of(Index row, Index rows, const long long* offsets,
                                    Index sequences) {
@@ -27,6 +34,7 @@ __global__ void context_projection(const Pack<Word, N>* __restrict__ x,
                                    Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
+    prefetch(x + thread_index());
     const Rows sequence = sequence_of(row, rows, offsets, sequences);
     const Index before = max(-start, Index(0));
 
@@ -50,6 +58,11 @@ __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
                                         Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
+#pragma unroll 1
+    for (Index slot = 0; slot < min(length, Index(8)); ++slot) {  // more would crowd the cache
+        const Index reader = clamp(row - start - slot, 0, rows - 1);
+        prefetch(grad + ((reader * length + slot) * packs.value + pack));
+    }
     const Rows sequence = sequence_of(row, rows, offsets, sequences);
 
     Pack<Sum<T>, N> sum = {};
@@ -63,28 +76,49 @@ __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
     grad_x[row * packs.value + pack] = convert<T>(sum);
 }
 
-// Threads: one for each element of shares[group][padding row][feature]. Group g sums over sequences
-// g, g + groups, ...; the caller sums over the groups.
-template <typename T>
-__global__ void context_projection_padding_grad(const T* __restrict__ grad,
-                                                Sum<T>* __restrict__ shares,
+// Threads: a team of `lanes` in a block for each pack of shares[group][padding row][pack]. The
+// groups' lanes take turns at the sequences, and a team adds up its lanes. The caller sums over the
+// groups; a single one writes grad_padding itself.
+template <typename T, int N>
+__global__ void context_projection_padding_grad(const Pack<T, N>* __restrict__ grad,
+                                                Pack<Sum<T>, N>* __restrict__ shares,
+                                                Pack<T, N>* __restrict__ grad_padding,
                                                 const long long* __restrict__ offsets,
-                                                Index sequences, Index rows, Divisor features,
+                                                Index sequences, Index rows, Divisor packs,
                                                 Index length, Index start, Divisor padding_rows,
-                                                Index groups) {
-    const auto [line, feature] = split(thread_index(), features);
+                                                Index groups, Index log_lanes) {
+    const int lanes = 1 << log_lanes, teams = blockDim.x >> log_lanes;
+    const int lane = threadIdx.x / teams;  // so that neighbours read neighbouring packs
+    const Index team = Index(blockIdx.x) * teams + threadIdx.x % teams;
+    const auto [line, pack] = split(team, packs);
     const auto [group, padding_row] = split(line, padding_rows);
-    if (group >= groups) return;
     const Index beyond = padding_row - max(-start, Index(0));
 
-    Sum<T> sum = 0;
-    for (Index s = group; s < sequences; s += groups) {
+    Pack<Sum<T>, N> sum = {};
+    for (Index s = group * lanes + lane; group < groups && s < sequences; s += groups * lanes) {
         const Index begin = clamp(offsets[s], 0, rows), end = clamp(offsets[s + 1], begin, rows);
         const Index first_reader = (beyond < 0 ? begin : end) + beyond - start;
         const Index stop = min(length, first_reader - begin + 1);
         for (Index slot = max(first_reader - end + 1, Index(0)); slot < stop; ++slot) {
-            sum += Sum<T>(grad[((first_reader - slot) * length + slot) * features.value + feature]);
+            accumulate(sum, grad[((first_reader - slot) * length + slot) * packs.value + pack]);
         }
     }
-    shares[thread_index()] = sum;
+
+    Sum<T>* const own = reinterpret_cast<Sum<T>*>(shared_memory) + threadIdx.x;  // [e][thread]
+    for (int half = lanes / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+            if (half <= lane && lane < 2 * half) own[e * blockDim.x] = sum.at[e];
+        }
+        __syncthreads();
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+            if (lane < half) sum.at[e] += own[e * blockDim.x + half * teams];
+        }
+    }
+    if (lane > 0 || group >= groups) return;
+    if (shares)
+        shares[team] = sum;
+    else
+        grad_padding[team] = convert<T>(sum);
 }

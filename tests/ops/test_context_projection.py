@@ -79,8 +79,10 @@ def test_a_window_far_from_its_sequence_is_zeros(backend, start):
     )
 
 
-def test_more_sequences_than_padding_groups(backend, monkeypatch):
-    monkeypatch.setattr("tsm.ops._context_projection._PADDING_THREADS", 20)
+@pytest.mark.parametrize(("lanes", "each"), [(2, 2), (4, 1), (4, 3)])
+def test_more_sequences_than_padding_lanes(backend, monkeypatch, lanes, each):
+    monkeypatch.setattr("tsm.ops._context_projection._PADDING_LANES", lanes)
+    monkeypatch.setattr("tsm.ops._context_projection._SEQUENCES_A_LANE", each)
     offsets = list(range(0, 34, 3))
     assert_matches(
         lambda x, padding: context_projection(x, offsets, 3, None, padding),

@@ -25,10 +25,9 @@ from tsm.ops._runtime import (
 _FILE = "context_projection"
 _KERNEL = Kernel(_FILE, "context_projection", FLOAT_WORD_PACKS)
 _GRAD_KERNEL = Kernel(_FILE, "context_projection_grad", SCALAR_PACKS)
-_PADDING_KERNEL = Kernel(
-    _FILE, "context_projection_padding_grad", [(name,) for name in SCALARS.values()]
-)
-_PADDING_THREADS = 2**18  # enough to fill a large GPU
+_PADDING_KERNEL = Kernel(_FILE, "context_projection_padding_grad", SCALAR_PACKS)
+_PADDING_LANES = 512  # a block's threads, which may all work on one pack
+_SEQUENCES_A_LANE = 8
 
 
 def _padding_rows(length: int, start: int) -> int:
@@ -110,16 +109,21 @@ def _launch_grads(
         extent=extent,
     )
     if padding_rows:
-        groups = min(sequences, ceil_div(_PADDING_THREADS, grad_padding.numel()))
-        shares = grad.new_empty(groups, padding_rows, features, dtype=sum_dtype(grad.dtype))
+        lanes = min(_PADDING_LANES, 1 << (sequences - 1).bit_length())
+        groups = ceil_div(sequences, lanes * _SEQUENCES_A_LANE)
+        wide = sum_dtype(grad.dtype)
+        shares = grad.new_empty(groups, padding_rows, features, dtype=wide) if groups > 1 else None
         _PADDING_KERNEL.launch(
-            (SCALARS[grad.dtype],),
-            ceil_div(shares.numel(), THREADS),
-            *(grad, shares, offsets, sequences, rows, divisor(features), length, start),
-            *(divisor(padding_rows), groups),
-            extent=extent,
+            (SCALARS[grad.dtype], pack),
+            ceil_div(groups * grad_padding.numel() // pack * lanes, _PADDING_LANES),
+            *(grad, shares, grad_padding, offsets, sequences, rows, divisor(features // pack)),
+            *(length, start, divisor(padding_rows), groups, lanes.bit_length() - 1),
+            extent=max(extent, groups * grad_padding.numel()),
+            threads=_PADDING_LANES,
+            shared=_PADDING_LANES * pack * wide.itemsize,
         )
-        grad_padding = shares.sum(dim=0).to(grad.dtype)
+        if shares is not None:
+            grad_padding = shares.sum(dim=0).to(grad.dtype)
     return grad_x, grad_padding
 
 
