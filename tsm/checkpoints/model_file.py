@@ -1,7 +1,8 @@
 """The model file: weights in safetensors, with all that is needed to use them in its metadata."""
 
 import json
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -82,17 +83,22 @@ def storable(tensor: Tensor) -> Tensor:
 
 
 def load_model(
-    path: Path, model: nn.Module | None = None, draws: bool = False
+    path: Path,
+    model: nn.Module | None = None,
+    draws: bool = False,
+    device: torch.device | None = None,
 ) -> tuple[nn.Module, ModelInfo]:
     """Loads a model file or a run folder's, into `model` or into the network that it describes.
 
     With `draws`, that uses up the random numbers that a new network does, as seeded runs expect.
+    Its parameters go straight to `device`, with no copy on the host. The rest is left to `place`.
     """
-    if path.is_dir():
-        path = path / MODEL_FILE
-    weights, info = _read(path)
+    with _opened(path := _file_of(path)) as (file, info):
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if model is None:
         model = _build(path, info, draws)
+        for parameter in model.parameters():
+            parameter.data = torch.empty_like(parameter, device=device)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -101,13 +107,23 @@ def load_model(
     return model, info
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], ModelInfo]:
+def read_info(path: Path) -> ModelInfo:
+    """What `load_model` gives beside the model, at no cost."""
+    with _opened(_file_of(path)) as (_, info):
+        return info
+
+
+def _file_of(path: Path) -> Path:
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, ModelInfo]]:
     if not path.is_file():
         raise TSMError(f"there is no model file {path}; give a run folder or its {MODEL_FILE}")
     try:
         with safe_open(path, framework="pt") as file:
-            info = parse_info(path, file.metadata() or {})
-            return {name: file.get_tensor(name) for name in file.keys()}, info  # noqa: SIM118
+            yield file, parse_info(path, file.metadata() or {})
     except (OSError, SafetensorError) as error:
         raise TSMError(_why_unreadable(path, error)) from None
 

@@ -10,6 +10,8 @@ from tsm.commands import add_model_arguments, load_recognizer, report
 from tsm.csv_text import as_csv
 from tsm.errors import TSMError, masked
 from tsm.files import new_file, write_file
+from tsm.onnx_extra import is_onnx
+from tsm.startup import starting
 
 TOP_K = 5
 
@@ -27,8 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     out = new_file(arguments.out, ".csv") if arguments.get("out") else None
+    with starting(arguments.get("device"), is_onnx(arguments.MODEL)):
+        from tsm.inference.head_start import with_head_start
+
+        videos = with_head_start(arguments.VIDEO, arguments.MODEL)
+
     results = load_recognizer(arguments).predict_many(
-        arguments.VIDEO,
+        videos,
         arguments.get("top_k", TOP_K),
         root=arguments.get("data.root"),
         workers=arguments.get("data.workers"),
@@ -38,8 +45,8 @@ def run(arguments: Namespace) -> int:
     rows: list[dict[str, Any]] = []
     try:
         for video, ranking in results:
-            names = ("video", "start", "end")
-            place = dict(zip(names, video if isinstance(video, tuple) else [video], strict=False))
+            parts = video if isinstance(video, tuple) else [str(video)]
+            place = dict(zip(("video", "start", "end"), parts, strict=False))
             if isinstance(ranking, TSMError):
                 report(ranking)
                 rows.append(place | {"video": masked(str(place["video"])), "error": str(ranking)})

@@ -321,7 +321,7 @@ def load(
         return Recognizer(*open_engine(OnnxFile(Path(path)), device), precision, shared=False)
     device = choose_device(device)
     shared = model is not None
-    model, info = load_model(Path(path), model)
+    model, info = load_model(Path(path), model, device=device)
     place(model, device)
     return Recognizer(model.eval(), info, precision, shared)
 

@@ -18,6 +18,7 @@ from tsm.data.skipping import Failure
 from tsm.data.workers import default_workers, explaining_deaths, threads_for
 from tsm.errors import TSMError, VideoError
 from tsm.inference.engine import check_finite
+from tsm.inference.head_start import HeadStart
 from tsm.stopwatch import waited_for
 from tsm.video.in_memory import InMemory
 from tsm.video.readers import local_path
@@ -89,6 +90,8 @@ def run_on_videos(
         workers = 0  # pixels would have to travel there and back
     threads = threads_for(1, None) if len(valid) <= BATCH_SIZE else 1  # too few for workers
     decoding = Decoding(shares=len({plan.video for plan in valid}) < len(valid), threads=threads)
+    if isinstance(videos[0], HeadStart):
+        decoding, workers = videos[0], 0
     outputs = VideoPass(valid, decoding, device, workers, tolerated=TSMError).run(network)
     for plan in plans:
         if isinstance(output := plan if isinstance(plan, TSMError) else next(outputs), Failure):

@@ -130,7 +130,8 @@ class Kernel:
         )
         function = module.get_function(name)
         if self.max_shared > SHARED_BYTES:
-            limit = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+            card: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+            limit = card.shared_memory_per_block_optin
             function.max_dynamic_shared_size_bytes = min(self.max_shared, limit)
         return function
 
