@@ -168,8 +168,9 @@ __global__ void __launch_bounds__(BLOCK, 1)
         sum.at[e] = distances.at[e] + double(count) * pivot.at[e];
         sum_of_squares.at[e] = squares.at[e] + (sum.at[e] + distances.at[e]) * pivot.at[e];
     }
-    sum_channels(me, sum, sum_of_squares, partials, arrivals,
-                 Statistics{means, variances, running_mean, running_var, batches, momentum, values});
+    sum_channels(
+        me, sum, sum_of_squares, partials, arrivals,
+        Statistics{means, variances, running_mean, running_var, batches, momentum, values});
 }
 
 // The same from the totals that a convolution has left, with a pack for each channel.
@@ -183,8 +184,9 @@ __global__ void __launch_bounds__(BLOCK, 1)
     Pack<T, N> both = {};
     me.sweep<8, true>([&](Index row) { return totals[me.at(row)]; },
                       [&](Index, Pack<T, N> loaded) { accumulate(both, loaded); });
-    sum_channels<1>(me, {both.at[0]}, {both.at[1]}, partials, arrivals,
-                    Statistics{means, variances, running_mean, running_var, batches, momentum, values});
+    sum_channels<1>(
+        me, {both.at[0]}, {both.at[1]}, partials, arrivals,
+        Statistics{means, variances, running_mean, running_var, batches, momentum, values});
 }
 
 enum Skip { NO_SKIP, IDENTITY, NORMALISED };

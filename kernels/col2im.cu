@@ -67,13 +67,13 @@ __device__ inline void finish_batches_but(int newest) {
 #endif
 }
 
-// Threads: one for each channel and column of a tile of the image. The block walks down the rows of
-// windows over its tile, fetching the next few into a ring of buffers while it sums one. A thread
-// holds the sums of the ROWS pixels under the current window, and writes each as the window leaves
-// it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds both ways, they
-// are exactly ROWS by ROWS, and the inner loops unroll.
-template <typename T, int N, int ROWS, int STRIDE>
-__global__ void __launch_bounds__(512)
+// Threads: each takes SHARE columns of single channels, in a tile of the image. The block walks
+// down the rows of windows over its tile, fetching the next few into a ring of buffers while it
+// sums one. A column holds the sums of the ROWS pixels under the current window, and writes each as
+// the window leaves it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds
+// both ways, they are exactly ROWS by ROWS, and the inner loops unroll.
+template <typename T, int N, int ROWS, int STRIDE, int SHARE>
+__global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
                  Index channels, ImageStrides strides, Tile tile) {
     const auto [place, channel_tile] = split(blockIdx.x, tile.channel_tiles);
@@ -106,15 +106,32 @@ __global__ void __launch_bounds__(512)
     const Index first_row = first_window(down, top), last_row = last_window(down, bottom);
     Index fetched_row = first_row;
     Index line = (image * down.windows.value + first_row) * line_packs + first / N;
+    struct Copy {
+        int to;
+        Index from;
+    };
+    auto copy_of = [&](int i) {
+        const auto [run, pack] = split(min(i, packs), tile.run_packs);
+        return Copy{int(run * pitch_packs + pack),
+                    run * window_packs + min(pack, Index(run_packs - 1))};
+    };
+    constexpr int KNOWN = 3 * (SHARE - 1);  // copies that are worked out once, given the registers
+    Copy known[KNOWN + 1];
+#pragma unroll
+    for (int k = 0; k < KNOWN; ++k) known[k] = copy_of(threadIdx.x + k * blockDim.x);
     auto fetch = [&](int buffer) {
         if (fetched_row <= last_row) {
-            auto* const to = reinterpret_cast<Pack<T, N>*>(buffers + buffer);
-#pragma unroll 1
-            for (int i = threadIdx.x; i < packs; i += blockDim.x) {
-                const auto [run, pack] = split(i, tile.run_packs);
-                const Index from = line + run * window_packs + min(pack, Index(run_packs - 1));
-                start_copy(to + (run * pitch_packs + pack), cols + from);
+            auto start = [&](Copy copy) {
+                start_copy(reinterpret_cast<Pack<T, N>*>(buffers + buffer) + copy.to,
+                           cols + (line + copy.from));
+            };
+#pragma unroll
+            for (int k = 0; k < KNOWN; ++k) {
+                if (int(threadIdx.x + k * blockDim.x) < packs) start(known[k]);
             }
+#pragma unroll 1
+            for (int i = threadIdx.x + KNOWN * blockDim.x; i < packs; i += blockDim.x)
+                start(copy_of(i));
             ++fetched_row, line += line_packs;
         }
         end_batch();
@@ -124,31 +141,47 @@ __global__ void __launch_bounds__(512)
 #pragma unroll 1
     for (; vacant + buffer_length < ring_length; vacant += buffer_length) fetch(vacant);
 
-    const auto [strip, column_in_strip] = split(threadIdx.x, tile.abreast);
-    const auto [strips_before, channel] = split(strip, tile.channels);
-    const Index column = left + strips_before * tile.abreast.value + column_in_strip;
-    const bool owns = channel < own_channels && column - left < own_columns;
-    const Index own_window = first_window(across, column);
-    const int overlaps = owns ? last_window(across, column) - own_window + 1 : 0;
-    const Index own_tap = channel * taps + column - across.pixel(own_window, 0);
-    const int source = overlaps > 0 ? lead + (own_window - left_window) * pitch + own_tap : 0;
+    struct Column {
+        bool exists;
+        int overlaps, source;
+        T* target;
+        Sum<T> sums[ROWS];
+    } columns[SHARE] = {};
+    Index row = min(down.pixel(first_row, 0), top);
+#pragma unroll
+    for (int s = 0; s < SHARE; ++s) {
+        const auto [strip, column_in_strip] = split(threadIdx.x + s * blockDim.x, tile.abreast);
+        const auto [strips_before, channel] = split(strip, tile.channels);
+        const Index column = left + strips_before * tile.abreast.value + column_in_strip;
+        const bool exists = channel < own_channels && column - left < own_columns;
+        const Index window = first_window(across, column);
+        const int overlaps = exists ? last_window(across, column) - window + 1 : 0;
+        const Index tap = channel * taps + column - across.pixel(window, 0);
+        Column& own = columns[s];
+        own.exists = exists, own.overlaps = overlaps;
+        own.source = overlaps > 0 ? lead + (window - left_window) * pitch + tap : 0;
+        own.target = x + strides.at(image, first_channel + channel, row, column);
+    }
     const int source_step = pitch - across.stride.value;
 
-    Index row = min(down.pixel(first_row, 0), top);
-    T* target = x + strides.at(image, first_channel + channel, row, column);
-    Sum<T> sums[ROWS] = {};
     auto finish_row = [&] {
-        if (owns && top <= row && row <= bottom) *target = T(sums[0]);
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) sums[r] = r + 1 < ROWS ? sums[r + 1] : 0;
-        ++row, target += strides.row;
+        for (Column& own : columns) {
+            if (own.exists && top <= row && row <= bottom) *own.target = T(own.sums[0]);
+#pragma unroll
+            for (int r = 0; r < ROWS; ++r) own.sums[r] = r + 1 < ROWS ? own.sums[r + 1] : 0;
+            own.target += strides.row;
+        }
+        ++row;
     };
-    auto add = [&](const T* tap, bool wanted) {
+    auto add = [&](Column& own, int window) {
+        const bool wanted = window < own.overlaps;  // without a branch, the reads overlap
+        const T* const tap = buffers + (full + own.source + wanted * window * source_step);
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
             if (r >= tap_rows) continue;
             const Sum<T> term = Sum<T>(tap[r * tap_columns]);
-            if (wanted) sums[r] += term;
+            if (wanted) own.sums[r] += term;
         }
     };
 
@@ -157,20 +190,18 @@ __global__ void __launch_bounds__(512)
         finish_batches_but(tile.buffers - 2);
         __syncthreads();
         fetch(vacant);
-        const T* tap = buffers + (full + source);
         if constexpr (STRIDE > 0) {  // which leaves no gaps between the windows
 #pragma unroll
-            for (int window = 0; window * STRIDE < ROWS; ++window) {
-                const bool wanted = window < overlaps;  // without a branch, the reads overlap
-                add(tap + wanted * window * source_step, wanted);
-            }
+            for (int i = 0; i < SHARE * ((ROWS - 1) / STRIDE + 1); ++i)
+                add(columns[i % SHARE], i / SHARE);
 #pragma unroll
             for (int r = 0; r < STRIDE; ++r) finish_row();
         } else {
+            static_assert(SHARE == 1);
 #pragma unroll 1
             while (row < down.pixel(window_row, 0)) finish_row();
 #pragma unroll 1
-            for (int window = 0; window < overlaps; ++window, tap += source_step) add(tap, true);
+            for (int window = 0; window < columns[0].overlaps; ++window) add(columns[0], window);
         }
         vacant = full;
         full = full + buffer_length < ring_length ? full + buffer_length : 0;

@@ -149,6 +149,12 @@ struct ImageStrides {
     }
 };
 
+__device__ inline void prefetch(const void* address) {
+#ifdef __CUDACC__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Copies a pack from global to shared memory, in the background where the GPU can.
 template <typename T, int N>
 __device__ inline void start_copy(Pack<T, N>* to, const Pack<T, N>* from) {

@@ -8,13 +8,6 @@ struct Rows {
     Index begin, end;
 };
 
-// Sends for a pack, so that it comes from memory while the thread searches for its sequence.
-__device__ inline void prefetch(const void* pack) {
-#ifdef __CUDACC__
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(pack));
-#endif
-}
-
 // The sequence that holds a row. Whatever the offsets are, 0 <= begin <= row < end <= rows.
 __device__ inline Rows sequence_of(Index row, Index rows, const long long* offsets,
                                    Index sequences) {
@@ -34,11 +27,11 @@ __global__ void context_projection(const Pack<Word, N>* __restrict__ x,
                                    Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
-    prefetch(x + thread_index());
+    prefetch(x + thread_index());  // for it to come during the search
     const Rows sequence = sequence_of(row, rows, offsets, sequences);
     const Index before = max(-start, Index(0));
 
-#pragma unroll 4
+#pragma unroll 2
     for (Index slot = 0; slot < length; ++slot) {
         const Index source = row + start + slot;
         const bool inside = sequence.begin <= source && source < sequence.end;
@@ -58,11 +51,6 @@ __global__ void context_projection_grad(const Pack<T, N>* __restrict__ grad,
                                         Index rows, Divisor packs, Index length, Index start) {
     const auto [row, pack] = split(thread_index(), packs);
     if (row >= rows) return;
-#pragma unroll 1
-    for (Index slot = 0; slot < min(length, Index(8)); ++slot) {  // more would crowd the cache
-        const Index reader = clamp(row - start - slot, 0, rows - 1);
-        prefetch(grad + ((reader * length + slot) * packs.value + pack));
-    }
     const Rows sequence = sequence_of(row, rows, offsets, sequences);
 
     Pack<Sum<T>, N> sum = {};

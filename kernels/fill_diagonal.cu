@@ -3,8 +3,8 @@
 // `replaced` are [outer][middle][inner][step along the diagonal]; y has strides, as it broadcasts.
 //
 // Threads: each copies a pack of x with the diagonal elements exchanged. A pack may span several
-// short lines. But if SINGLES is not 0, packs lie within lines that have no inner dimension, so
-// each has at most one such element, and a thread takes that many packs, a block apart.
+// short lines. But with SINGLE, packs lie within lines that have no inner dimension, so each has at
+// most one such element.
 //
 // Without y every element gets `value`. If `replaced` is given, it gets the elements that were
 // overwritten, and that makes this kernel its own gradient.
@@ -63,39 +63,22 @@ __device__ inline Word exchange(Pack<Word, N>& pack, unsigned e, Word incoming) 
     }
 }
 
-template <typename Word, int N, int SINGLES>
+template <typename Word, int N, bool SINGLE>
 __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* __restrict__ y,
                               Pack<Word, N>* __restrict__ out, Word* __restrict__ replaced,
                               Index packs, Diagonal diagonal) {
     const Word value = bit_cast<Word>(diagonal.value);
-    if constexpr (SINGLES > 0) {
-        const Index first = Index(blockIdx.x) * SINGLES * blockDim.x + threadIdx.x;
-        Pack<Word, N> pack[SINGLES];
-        Word incoming[SINGLES];
-        Index place[SINGLES], target[SINGLES];
-#pragma unroll
-        for (int k = 0; k < SINGLES; ++k) {  // every read starts before the first is needed
-            const Index i = min(first + k * Index(blockDim.x), packs - 1);
-            pack[k] = load_or_zeros(x, i, true);
-            const auto [line, position] = split(i * N, diagonal.line_length);
-            const Crossing crossing(diagonal, line);
-            const Index e = crossing.position - position;
-            place[k] = crossing.exists && 0 <= e && e < N ? e : N;
-            target[k] = crossing.target;
-            incoming[k] = y && place[k] < N ? y[crossing.source] : value;
-        }
-#pragma unroll
-        for (int k = 0; k < SINGLES; ++k) {
-            const Index i = first + k * Index(blockDim.x);
-            const Word old = exchange(pack[k], place[k], incoming[k]);
-            if (i < packs) out[i] = pack[k];
-            if (i < packs && replaced && place[k] < N) replaced[target[k]] = old;
-        }
+    const Index i = thread_index();
+    if (i >= packs) return;
+    Pack<Word, N> pack = load_or_zeros(x, i, true);
+    auto [line, position] = split(i * N, diagonal.line_length);
+    if constexpr (SINGLE) {  // without a branch, so that y is read while x is on its way
+        const Crossing crossing(diagonal, line);
+        const Index e = crossing.position - position;
+        const bool crosses = crossing.exists && 0 <= e && e < N;
+        const Word old = exchange(pack, crosses ? e : N, y && crosses ? y[crossing.source] : value);
+        if (replaced && crosses) replaced[crossing.target] = old;
     } else {
-        const Index i = thread_index();
-        if (i >= packs) return;
-        Pack<Word, N> pack = load_or_zeros(x, i, true);
-        auto [line, position] = split(i * N, diagonal.line_length);
 #pragma unroll 1
         for (; position > -N; ++line, position -= diagonal.line_length.value) {
             const Crossing crossing(diagonal, line);
@@ -108,6 +91,6 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
                 if (replaced) replaced[crossing.target + (inner + e) * diagonal.steps] = old;
             }
         }
-        out[i] = pack;
     }
+    out[i] = pack;
 }

@@ -15,7 +15,7 @@ struct Plan {
     Rows rows;
     Columns columns;
     Divisor column_tiles;
-    alignas(8) Index out_packs, side_packs, halved, relu, prefetched_packs;
+    alignas(8) Index out_packs, side_packs, halved, relu;
     Strides side, skip, out;
     Shift unshift;
 };
@@ -54,7 +54,8 @@ struct Results {
 
     // Where a tile waits to be summed. Neighbouring rows use different banks.
     __device__ static Pack<T, 8>& kept(int row, int pack) {
-        return reinterpret_cast<Pack<T, 8>*>(shared_memory)[row * COLUMNS / 8 + (pack ^ row % 2 * 4)];
+        return reinterpret_cast<Pack<T, 8>*>(
+            shared_memory)[row * COLUMNS / 8 + (pack ^ row % 2 * 4)];
     }
 
     // The sums start as the skip, which so arrives with the first steps and needs no registers.
@@ -175,12 +176,6 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
     };
     Results<T, PASS, DOWN, COLUMNS> results{plan, top + tile.sums.row(0),
                                             (left >> 3) + tile.pack % 4};
-    // A small batch would wait for each step's weights, which have left L2 since the last one.
-    if (plan.prefetched_packs) {
-#pragma unroll 1
-        for (Index at = 8 * thread_index(); at < plan.prefetched_packs; at += 8 * gridDim.x * blockDim.x)
-            prefetch(weights + at);
-    }
     tile.begin(steps, start);
     results.begin(tile.sums, skip, mask);
     tile.finish(steps, start, [](Index, int) {});

@@ -46,31 +46,31 @@ __global__ void __launch_bounds__(128, 3)
     auto pair = [&](int n) {
         return bit_cast<unsigned>(convert<T>(Pack<float, 2>{sums(0, n), sums(1, n)}));
     };
-    unsigned largest[COLUMNS / 4] = {};  // down each column, for two channels
-
+    // Of two channels in each window, before and with this line. Zeros stand for the ReLU.
+    unsigned above[WINDOWS] = {}, largest[WINDOWS] = {};
+    auto pool = [&](Index line) {
+#pragma unroll 1
+        for (Index y = band.first_under(line); y < band.end_under(line); ++y) {
+            convolve<T>(sums, 2 * y);
+            unsigned before = 0;
+#pragma unroll
+            for (int w = 0; w < WINDOWS; ++w) {
+                const unsigned odd = band.column(2 * w + 1) < band.columns ? pair(2 * w + 1) : 0;
+                const unsigned sides = larger(band.from_the_left(odd, before), odd, T());
+                const unsigned across = larger(sides, pair(2 * w), T());
+                largest[w] = larger(above[w], across, T());
+                above[w] = larger(y % 2 ? 0 : above[w], across, T());
+                before = odd;
+            }
+        }
+    };
+    auto store = [&](Index line) {
+        unsigned* const own = out + (32 * (band.pooled(line) + band.quarter) + threadIdx.x / 4);
+#pragma unroll
+        for (int w = 0; w < WINDOWS; ++w) {
+            if (band.owns(band.column(2 * w))) own[32 * 4 * w] = largest[w];
+        }
+    };
     wait_for_turn();
-    band.sweep(frames, weights, [&](Index line) {
-        if (line < band.first - 1) return;
-        if (line >= band.first) {
-            convolve<T>(sums, 4 * line);
-#pragma unroll
-            for (int n = 0; n < COLUMNS / 4; ++n) largest[n] = larger(largest[n], pair(n), T());
-        }
-        if (is_below(2 * line + 1, band.lines)) convolve<T>(sums, 4 * line + 2);
-        else sums = {};
-        unsigned before = 0;
-        const Index start = band.pooled(line) + band.quarter;
-#pragma unroll
-        for (int n = 0; n < COLUMNS / 4; n += 2) {
-            const unsigned lower[] = {pair(n), pair(n + 1)};
-            const unsigned even = larger(largest[n], lower[0], T());
-            const unsigned odd =
-                band.column(n + 1) < band.columns ? larger(largest[n + 1], lower[1], T()) : 0;
-            const unsigned previous = band.from_the_left(odd, before);
-            const unsigned result = larger(larger(larger(previous, even, T()), odd, T()), 0, T());
-            if (line >= band.first && band.owns(band.column(n)))
-                out[32 * (start + 2 * n) + threadIdx.x / 4] = result;
-            before = odd, largest[n] = lower[0], largest[n + 1] = lower[1];
-        }
-    });
+    band.sweep(frames, weights, pool, store);
 }

@@ -8,7 +8,8 @@
 // columns. Strips overlap by two. The channels are the product's rows, so a thread holds two
 // neighbouring channels, of two neighbouring columns in every eight, and pools in its registers.
 
-constexpr int CHANNELS = 64, COLUMNS = 128, RING = 16, LINE_PIXELS = 2 * COLUMNS + 8;
+constexpr int CHANNELS = 64, COLUMNS = 128, WINDOWS = COLUMNS / 8;  // WINDOWS are a thread's
+constexpr int RING = 16, LINE_PIXELS = 2 * COLUMNS + 8;
 
 struct Plan {
     Divisor strips, bands;
@@ -62,11 +63,14 @@ __device__ inline void convolve(Sums<1, COLUMNS>& sums, int top) {
     pin(sums.at);
 }
 
-// A thread's share of four lines of the ring: two pixels of each, and one of the eight at their ends.
+// A thread's share of four lines of the ring: two pixels of each, and one of the eight at their
+// ends.
 struct Pixels {
     static constexpr int COUNT = 9;
     __device__ static int line(int i) { return i < 8 ? i / 2 : threadIdx.x / 8; }
-    __device__ static int column(int i) { return i < 8 ? i % 2 * 128 + threadIdx.x : 256 + threadIdx.x % 8; }
+    __device__ static int column(int i) {
+        return i < 8 ? i % 2 * 128 + threadIdx.x : 256 + threadIdx.x % 8;
+    }
     __device__ static bool exists(int i) { return i < 8 || threadIdx.x < 32; }
 };
 
@@ -89,6 +93,11 @@ struct Band {
     __device__ bool owns(Index column) const {
         return column < columns && (column >= left + 2 || left == 0);
     }
+    // The convolution's lines that a line of the pool adds. The band's first also has one above it.
+    __device__ Index first_under(Index line) const {
+        return max(max(2 * line, 2 * first - 1), Index(0));
+    }
+    __device__ Index end_under(Index line) const { return min(2 * line + 2, lines); }
     // The pool's pixel around the strip's first column.
     __device__ Index pooled(Index line) const {
         return (frame * pooled_lines + line) * pooled_columns + left / 2;
@@ -97,13 +106,16 @@ struct Band {
     // What a thread holds for the column before its even one.
     template <typename Value>
     __device__ Value from_the_left(Value odd, Value odd_before) const {
-        return __shfl_sync(~0u, quarter == 3 ? odd_before : odd, lane - quarter + (quarter + 3) % 4);
+        return __shfl_sync(~0u, quarter == 3 ? odd_before : odd,
+                           lane - quarter + (quarter + 3) % 4);
     }
 
-    // Calls work(line) for the pool's lines, from three before the band. From one before it, the
-    // ring has the pixels for the convolution's line 2 * line + 1, and then for 2 * line too.
-    template <typename From, typename T, typename Work>
-    __device__ void sweep(const From* frames, const Pack<T, 8>* weights, Work work) const {
+    // Calls work(line) for the pool's lines, from three before the band. The ring has the pixels
+    // for the convolution's lines under each.
+    // store(line) follows for the band's own lines, after the barrier, which would wait for it.
+    template <typename From, typename T, typename Work, typename Store>
+    __device__ void sweep(const From* frames, const Pack<T, 8>* weights, Work work,
+                          Store store) const {
         for (int i = threadIdx.x; i < 4 * PANEL; i += 128)
             start_copy_or_zeros(weight_panels<T>() + i, weights, i, true);
         end_stage();
@@ -126,10 +138,12 @@ struct Band {
 #pragma unroll
             for (int i = 0; i < Pixels::COUNT; ++i) {
                 auto* const to = reinterpret_cast<Pack<T, 4>*>(ring_line<T>(top + Pixels::line(i)));
-                if (Pixels::exists(i)) to[Pixels::column(i)] = convert<T>(convert<float>(loaded[i]));
+                if (Pixels::exists(i))
+                    to[Pixels::column(i)] = convert<T>(convert<float>(loaded[i]));
             }
             finish_stages_but<0>();
             publish();
+            if (line >= first) store(line);
         }
     }
 };

@@ -110,7 +110,8 @@ __device__ inline unsigned long long describe(const void* panel) {
     return (shared_address(panel) & 0x3ffff) / 16 | 512ull << 16 | 64ull << 32 | SWIZZLED;
 }
 
-// One that is not swizzled, and in packs how far its next 8x8 matrix lies: along the sum, and across.
+// One that is not swizzled, and in packs how far its next 8x8 matrix lies: along the sum, and
+// across.
 __device__ inline unsigned long long describe_plain(const void* first, int along, int across) {
     return (shared_address(first) & 0x3ffff) / 16 | 1ull * along << 16 | 1ull * across << 32;
 }
@@ -197,12 +198,6 @@ __device__ inline void wait_for_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-__device__ inline void prefetch(const void* address) {
-#ifdef __CUDACC__
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 

@@ -6,9 +6,10 @@
 // each of a thread's two channels in each of its 16 windows.
 
 using Places = Pack<unsigned, 4>;
-constexpr int WINDOWS = COLUMNS / 8;
 
-__device__ inline unsigned place_of(Index line, Index column) { return line % 4u * 4 + column % 4u; }
+__device__ inline unsigned place_of(Index line, Index column) {
+    return line % 4u * 4 + column % 4u;
+}
 
 __device__ inline Index places_at(const Band& band, Index line) {
     return ((band.frame * band.plan.strips.value + band.strip) * band.pooled_lines + line) * 128;
@@ -50,7 +51,8 @@ __global__ void __launch_bounds__(128, 2)
                     keys[i] = bit_cast<float>((bit_cast<unsigned>(distance) & ~15u) | place);
                 }
                 const float odd = band.column(2 * w + 1) < band.columns ? keys[1] : NONE;
-                const float key = max_or_nan(max_or_nan(band.from_the_left(odd, before), keys[0]), odd);
+                const float key =
+                    max_or_nan(max_or_nan(band.from_the_left(odd, before), keys[0]), odd);
                 largest[m][w] = max_or_nan(above[m][w], key);
                 above[m][w] = y % 2 ? key : largest[m][w];  // an odd line is in the next window too
                 before = odd;
@@ -60,17 +62,15 @@ __global__ void __launch_bounds__(128, 2)
         has_pivots = true;
     };
 
-#pragma unroll
-    for (int i = 0; i < 2 * WINDOWS; ++i) above[i / WINDOWS][i % WINDOWS] = NONE;
-    band.sweep(frames, weights, [&](Index line) {
-        if (line < max(band.first - 1, Index(0))) return;
-        const bool is_own = line >= band.first;
+    auto pool = [&](Index line) {
 #pragma unroll 1
-        for (Index y = 2 * line + !is_own; y < min(2 * line + 2, band.lines); ++y)
-            pool_line(y, is_own);
-        if (!is_own) return;
+        for (Index y = band.first_under(line); y < band.end_under(line); ++y)
+            pool_line(y, line >= band.first);
+    };
+    auto store = [&](Index line) {
         Places chosen = {};
-        const Index start = band.pooled(line) + band.quarter;
+        Pack<T, 2>* const own =
+            picked + (32 * (band.pooled(line) + band.quarter) + threadIdx.x / 4);
 #pragma unroll
         for (int w = 0; w < WINDOWS; ++w) {
             Pack<float, 2> values;
@@ -80,11 +80,14 @@ __global__ void __launch_bounds__(128, 2)
                 chosen.at[w / 4] |= key % 16 << (w % 4 * 8 + 4 * m);
                 values.at[m] = signs[m] * (bit_cast<float>(key & ~15u) + pivots[m]);
             }
-            if (band.owns(band.column(2 * w)))
-                picked[32 * (start + 4 * w) + threadIdx.x / 4] = convert<T>(values);
+            const Pack<T, 2> pair = convert<T>(values);
+            if (band.owns(band.column(2 * w))) own[32 * 4 * w] = pair;
         }
         places[places_at(band, line) + threadIdx.x] = chosen;
-    });
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * WINDOWS; ++i) above[i / WINDOWS][i % WINDOWS] = NONE;
+    band.sweep(frames, weights, pool, store);
 
     const Index own_columns = min(band.columns - band.left, Index(COLUMNS)) - (band.left ? 2 : 0);
     const double count = (min(2 * band.end, band.lines) - 2 * band.first) * own_columns;
@@ -173,7 +176,8 @@ __global__ void __launch_bounds__(128, 2)
         Places next = chosen[threadIdx.x - band.quarter + (band.quarter + 1) % 4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            if (band.quarter == 3) next.at[i] = next.at[i] >> 8 | (i < 3 ? next.at[i + 1] << 24 : 0);
+            if (band.quarter == 3)
+                next.at[i] = next.at[i] >> 8 | (i < 3 ? next.at[i + 1] << 24 : 0);
         }
         auto given = [&](int window) {
             const int at = window % 64 * 32 + (threadIdx.x / 4 ^ window % 4 * 8);
@@ -200,11 +204,11 @@ __global__ void __launch_bounds__(128, 2)
         slopes[m] = float(share) * grad_gammas[channel + m] * inverse_stds[m];
         offsets[m] = slopes[m] * means[channel + m] - float(share) * grad_betas[channel + m];
     }
-    band.sweep(frames, weights, [&](Index line) {
+    auto add_line = [&](Index line) {
         if (line + 2 >= band.first && line + 2 <= band.end) fetch(line + 2);
         if (line < band.first) return;
 #pragma unroll 1
-        for (Index y = 2 * line; y < min(2 * line + 2, band.lines); ++y) {
+        for (Index y = 2 * line; y < band.end_under(line); ++y) {
             convolve<T>(sums, 2 * y);
 #pragma unroll
             for (int i = 0; i < COLUMNS / 2; ++i) {
@@ -212,7 +216,8 @@ __global__ void __launch_bounds__(128, 2)
                 value = band.owns(band.column(i / 2)) ? offsets[i % 2] - slopes[i % 2] * value : 0;
             }
 #pragma unroll 1
-            for (Index covering = line; covering <= (y + 1) / 2; ++covering) add_picked(covering, y);
+            for (Index covering = line; covering <= (y + 1) / 2; ++covering)
+                add_picked(covering, y);
             unsigned pairs[COLUMNS / 4];
 #pragma unroll
             for (int i = 0; i < COLUMNS / 4; ++i) {
@@ -221,7 +226,8 @@ __global__ void __launch_bounds__(128, 2)
             }
             add_windows<T>(grads, pairs, 2 * y);
         }
-    });
+    };
+    band.sweep(frames, weights, add_line, [](Index) {});
 
 #pragma unroll
     for (int i = 0; i < 7 * 16; ++i) {

@@ -33,22 +33,23 @@ from tsm.ops._windows import (
 )
 
 _HEIGHTS = (4, 8, 16)
-_SQUARES = ((3, 1), (3, 2), (7, 1), (7, 2), (16, 16))  # sides and strides
+# By side and stride, the columns a thread. Small windows have too little to add for one.
+_SQUARES = {(3, 1): 2, (3, 2): 2, (7, 1): 1, (7, 2): 1, (16, 16): 1}
 _RING_BYTES = 64 * 1024  # what a block can have on any GPU
 _DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
 _TILED_KERNEL = Kernel(
     "col2im",
     "col2im_tiled",
-    [(*variant, rows, 0) for variant in SCALAR_PACKS for rows in _HEIGHTS]
+    [(*variant, rows, 0, 1) for variant in SCALAR_PACKS for rows in _HEIGHTS]
     + [
-        (name, PACK_BYTES // dtype.itemsize, *square)
+        (name, PACK_BYTES // dtype.itemsize, *square, share)
         for dtype, name in SCALARS.items()
-        for square in _SQUARES
+        for square, share in _SQUARES.items()
     ],
     max_shared=_RING_BYTES,
 )
 _BUFFER_BYTES = 24 * 1024
-_MOST_BUFFERS = 4
+_MOST_BUFFERS = 3
 _BYTES_IN_FLIGHT = 12 * 2**20  # enough to keep the fastest memory busy
 _ABREAST = 8
 _TILE_THREADS = 512
@@ -123,14 +124,15 @@ def _plan(
     square = (down.taps, down.stride)
     unrolled = square == (across.taps, across.stride) in _SQUARES and pack * itemsize == PACK_BYTES
     height = min(height for height in _HEIGHTS if height >= down.taps)
+    share = _SQUARES[square] if unrolled else 1
     run_length = buffer_length if channels == all_channels else channels * taps
     divisors = divisor_fields(*counts, channels, abreast, run_length // pack)
     return _Tile(
         struct(*divisors, rows, columns, pitch, buffer_length, buffers),
         blocks=blocks,
-        threads=32 * ceil_div(threads, 32),
+        threads=32 * ceil_div(threads, 32 * share),
         shared_bytes=buffers * buffer_bytes,
-        variant=(pack, *square) if unrolled else (pack, height, 0),
+        variant=(pack, *square, share) if unrolled else (pack, height, 0, 1),
     )
 
 

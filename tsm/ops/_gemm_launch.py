@@ -77,7 +77,6 @@ _NOTHING = Layout((0, 0, 0, 0), (0, 0, 0, 0))
 # Chosen on Hopper, over the shapes of ResNet-18 and ResNet-50.
 _SQUARE, _WIDE, _TALL = Tile(2, 1, 128, 3), Tile(2, 1, 256, 4), Tile(1, 2, 64, 3)
 _SHORT, _SMALL = Tile(1, 1, 128, 3), Tile(1, 1, 64, 6)
-_FEW_WAVES = 4
 TILES = [_SQUARE, _WIDE, _TALL, _SHORT, _SMALL]
 TILES_OVER_ROWS = [_SQUARE, _WIDE, _SMALL]
 
@@ -202,17 +201,15 @@ def plan_gemm(
     steps = ceil_div(weight[1], STEP)
     tile = _choose_tile(rows, outputs, steps, card)
     column_tiles = ceil_div(outputs, tile.columns)
-    blocks = ceil_div(rows, tile.rows) * column_tiles
-    prefetched = outputs * weight[1] // PACK if blocks <= _FEW_WAVES * card.processors else 0
     plan = struct(
         *_gather_fields(x, out, window, shift, max(shift.num_segments, unshift.num_segments)),
         *(*divisor_fields(column_tiles), outputs // PACK, side.shape[1] // PACK),
-        *(skip.shape != out.shape, relu, prefetched, *side.fields, *skip.fields, *out.fields),
+        *(skip.shape != out.shape, relu, *side.fields, *skip.fields, *out.fields),
         *shift_fields(unshift),
     )
     weights = column_tiles * tile.columns * weight[1]
     extent = max(_reach(x, out, window), side.extent, skip.extent, out.extent, weights)
-    return _Launch(tile, blocks, steps, extent, plan)
+    return _Launch(tile, ceil_div(rows, tile.rows) * column_tiles, steps, extent, plan)
 
 
 @functools.lru_cache(maxsize=4096)

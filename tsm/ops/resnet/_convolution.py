@@ -45,10 +45,10 @@ class _Function(torch.autograd.Function):
             arguments = grad, x, cast, None, *window, False, (0, 0), groups, wanted
             return torch.ops.aten.convolution_backward(*arguments)[of]
 
-        grad_weight = None
+        grad_x, grad_weight = gradient(0) if ctx.needs_input_grad[0] else None, None
         if ctx.needs_input_grad[1]:
             grad_weight = ctx.side.start(lambda: torch.empty_like(weight).copy_(gradient(1)))
-        return gradient(0) if ctx.needs_input_grad[0] else None, grad_weight, None, None, None
+        return grad_x, grad_weight, None, None, None
 
 
 def convolve(
