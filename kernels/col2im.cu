@@ -48,32 +48,16 @@ struct Tile {
     Divisor channels, abreast;       // a tile's channels; neighbouring threads in the same channel
     Divisor run_packs;               // the most that is fetched in one piece
     alignas(8) Index rows, columns;  // the most that a tile covers
-    alignas(8) Index window_pitch, buffer_length, buffers;  // in shared memory
+    alignas(8) Index window_pitch, buffer_length;  // in shared memory
 };
 
-// The copies that a thread has started since the last call become one batch.
-__device__ inline void end_batch() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for all but the newest batches, of which it leaves at most two.
-__device__ inline void finish_batches_but(int newest) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-    if (newest < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    if (newest < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
-#endif
-}
-
 // Threads: each takes SHARE columns of single channels, in a tile of the image. The block walks
-// down the rows of windows over its tile, fetching the next few into a ring of buffers while it
-// sums one. A column holds the sums of the ROWS pixels under the current window, and writes each as
-// the window leaves it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds
-// both ways, they are exactly ROWS by ROWS, and the inner loops unroll.
+// down the rows of windows over its tile, fetching the next into shared memory while it sums one. A
+// column holds the sums of the ROWS pixels under the current window, and writes each as the window
+// leaves it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds both ways,
+// they are exactly ROWS by ROWS, and the inner loops unroll.
 template <typename T, int N, int ROWS, int STRIDE, int SHARE>
-__global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
+__global__ void __launch_bounds__(512, SHARE > 1 ? 2 : 0)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
                  Index channels, ImageStrides strides, Tile tile) {
     const auto [place, channel_tile] = split(blockIdx.x, tile.channel_tiles);
@@ -104,7 +88,6 @@ __global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
     const int buffer_length = tile.buffer_length;
     T* const buffers = reinterpret_cast<T*>(shared_memory);
     const Index first_row = first_window(down, top), last_row = last_window(down, bottom);
-    Index fetched_row = first_row;
     Index line = (image * down.windows.value + first_row) * line_packs + first / N;
     struct Copy {
         int to;
@@ -120,26 +103,21 @@ __global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
 #pragma unroll
     for (int k = 0; k < KNOWN; ++k) known[k] = copy_of(threadIdx.x + k * blockDim.x);
     auto fetch = [&](int buffer) {
-        if (fetched_row <= last_row) {
-            auto start = [&](Copy copy) {
-                start_copy(reinterpret_cast<Pack<T, N>*>(buffers + buffer) + copy.to,
-                           cols + (line + copy.from));
-            };
+        auto start = [&](Copy copy) {
+            start_copy(reinterpret_cast<Pack<T, N>*>(buffers + buffer) + copy.to,
+                       cols + (line + copy.from));
+        };
 #pragma unroll
-            for (int k = 0; k < KNOWN; ++k) {
-                if (int(threadIdx.x + k * blockDim.x) < packs) start(known[k]);
-            }
-#pragma unroll 1
-            for (int i = threadIdx.x + KNOWN * blockDim.x; i < packs; i += blockDim.x)
-                start(copy_of(i));
-            ++fetched_row, line += line_packs;
+        for (int k = 0; k < KNOWN; ++k) {
+            if (int(threadIdx.x + k * blockDim.x) < packs) start(known[k]);
         }
-        end_batch();
-    };
-    const int ring_length = tile.buffers * buffer_length;
-    int full = 0, vacant = 0;
 #pragma unroll 1
-    for (; vacant + buffer_length < ring_length; vacant += buffer_length) fetch(vacant);
+        for (int i = threadIdx.x + KNOWN * blockDim.x; i < packs; i += blockDim.x)
+            start(copy_of(i));
+        line += line_packs;
+    };
+    int full = 0;
+    if (first_row <= last_row) fetch(full);
 
     struct Column {
         bool exists;
@@ -187,9 +165,9 @@ __global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
 
 #pragma unroll 1
     for (Index window_row = first_row; window_row <= last_row; ++window_row) {
-        finish_batches_but(tile.buffers - 2);
+        finish_copies();
         __syncthreads();
-        fetch(vacant);
+        if (window_row < last_row) fetch(buffer_length - full);
         if constexpr (STRIDE > 0) {  // which leaves no gaps between the windows
 #pragma unroll
             for (int i = 0; i < SHARE * ((ROWS - 1) / STRIDE + 1); ++i)
@@ -203,8 +181,7 @@ __global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
 #pragma unroll 1
             for (int window = 0; window < columns[0].overlaps; ++window) add(columns[0], window);
         }
-        vacant = full;
-        full = full + buffer_length < ring_length ? full + buffer_length : 0;
+        full = buffer_length - full;
     }
 #pragma unroll 1
     while (row <= bottom) finish_row();

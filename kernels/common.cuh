@@ -149,6 +149,15 @@ struct ImageStrides {
     }
 };
 
+// In a graph, a kernel may start while the one before it ends. It must call this before it touches
+// global memory.
+__device__ inline void wait_for_turn() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ inline void prefetch(const void* address) {
 #ifdef __CUDACC__
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

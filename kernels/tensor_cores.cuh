@@ -192,15 +192,6 @@ template <typename Sums>
 __device__ inline void pin(Sums&) {}
 #endif
 
-// In a graph, a kernel may start while the one before it ends. It must call this before it touches
-// global memory.
-__device__ inline void wait_for_turn() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // With the weights of this output channel in each line, a thread's sums in 32 columns are one pack
 // of the result. It maps a line's bits one by one.
 __device__ constexpr int channel_in(int line) {

@@ -17,7 +17,7 @@ from tests.ops.checks import (
     on_gpu,
     whole_numbers,
 )
-from tsm.ops import _col2im_launch, col2im, im2col
+from tsm.ops import col2im, im2col
 
 
 def naive(x, kernel, stride, padding, dilation):
@@ -101,12 +101,11 @@ def test_every_way_of_tiling(backend, shape, kernel, stride, padding, dtype, lay
     assert len(backend.launched) == (0 if backend.name == "reference" else 2)
 
 
-@pytest.mark.parametrize("buffers", [2, 3, 4])
-def test_col2im_with_any_number_of_buffers(backend, monkeypatch, buffers):
-    monkeypatch.setattr(_col2im_launch, "_MOST_BUFFERS", buffers)
-    monkeypatch.setattr(_col2im_launch, "_plan", _col2im_launch._plan.__wrapped__)
-    x = whole_numbers((2, 20, 30, 13), torch.float32, backend.device)
-    assert_windows_match(x, (3, 3), (1, 1), (1, 1, 1, 1), (1, 1))
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_thread_of_col2im_takes_two_columns_of_small_windows(backend, stride, layout):
+    x = whole_numbers((1, 88, 9, 67), torch.bfloat16, backend.device, layout)
+    assert_windows_match(x, (3, 3), (stride, stride), (1, 1, 1, 1), (1, 1))
 
 
 def test_short_forms_agree_with_unfold(backend):

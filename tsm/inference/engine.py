@@ -126,14 +126,16 @@ class Engine:
 
     def _features(self, clips: Tensor) -> list[Tensor]:
         model = evaluating(self._model)
-        return [self._through(self._backbone_of(model), model.embed, model.frames_of(clips))]
+        frames = model.frames_of(clips)
+        return [self._through(self._backbone_for(model, frames), model.embed, frames)]
 
     def _encoded(self, frames: Tensor) -> list[Tensor]:
-        return [self._through(self._backbone_of(evaluating(self._model)), nn.Identity(), frames)]
+        backbone = self._backbone_for(evaluating(self._model), frames)
+        return [self._through(backbone, nn.Identity(), frames)]
 
-    def _backbone_of(self, model: TSM) -> Layers:
+    def _backbone_for(self, model: TSM, frames: Tensor) -> Layers:
         plain = partial(frame_features, model.backbone, fused=model.fused)
-        return self._backbone if self._folds else plain
+        return self._backbone if self._folds and len(frames) else plain
 
     def _step(self, frames: Tensor, memory: Tensor | None = None) -> list[Tensor]:
         """The caches travel as one tensor, since the host takes long over each."""

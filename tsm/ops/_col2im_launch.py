@@ -35,7 +35,6 @@ from tsm.ops._windows import (
 _HEIGHTS = (4, 8, 16)
 # By side and stride, the columns a thread. Small windows have too little to add for one.
 _SQUARES = {(3, 1): 2, (3, 2): 2, (7, 1): 1, (7, 2): 1, (16, 16): 1}
-_RING_BYTES = 64 * 1024  # what a block can have on any GPU
 _DIRECT_KERNEL = Kernel("col2im", "col2im_direct", SCALAR_PACKS)
 _TILED_KERNEL = Kernel(
     "col2im",
@@ -46,12 +45,8 @@ _TILED_KERNEL = Kernel(
         for dtype, name in SCALARS.items()
         for square, share in _SQUARES.items()
     ],
-    max_shared=_RING_BYTES,
 )
 _BUFFER_BYTES = 24 * 1024
-_MOST_BUFFERS = 3
-_BYTES_IN_FLIGHT = 12 * 2**20  # enough to keep the fastest memory busy
-_ABREAST = 8
 _TILE_THREADS = 512
 _TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
 _GRID_THREADS = 2**17  # enough to fill a large GPU
@@ -79,8 +74,12 @@ def _plan(
     if down.dilation > 1 or across.dilation > 1 or down.taps > _HEIGHTS[-1]:
         return None
     taps = down.taps * across.taps
+    square = (down.taps, down.stride)
+    is_square = square == (across.taps, across.stride) in _SQUARES
     channels = min(all_channels, _TILE_CHANNELS[nhwc])
     columns = ceil_div(across.pixels, ceil_div(across.pixels, _TILE_THREADS // channels))
+    if is_square and math.gcd(aligned, all_channels * taps) * itemsize == PACK_BYTES:
+        channels = min(all_channels, channels * _SQUARES[square])  # longer runs waste less
     while True:
         if channels == all_channels:
             pack, pitch = math.gcd(aligned, across.windows * channels * taps), channels * taps
@@ -108,30 +107,17 @@ def _plan(
         ceil_div(across.pixels, columns),
         ceil_div(down.pixels, rows),
     )
-    blocks = images * math.prod(counts)
-    ahead = ceil_div(_BYTES_IN_FLIGHT, blocks * buffer_bytes)
-    buffers = min(1 + ahead, _MOST_BUFFERS, _RING_BYTES // buffer_bytes)
-
-    # Neighbouring threads write neighbouring elements. But windows that are whole packs apart
-    # start in only eight banks, so a warp then takes eight columns of several channels.
-    abreast = 1 if nhwc else columns
-    if across.stride == 1 and pitch * itemsize % PACK_BYTES == 0:
-        abreast = min(abreast, _ABREAST)
-    threads = channels * abreast * ceil_div(columns, abreast)
-    if threads > _TILE_THREADS:
-        abreast, threads = columns, channels * columns
-
-    square = (down.taps, down.stride)
-    unrolled = square == (across.taps, across.stride) in _SQUARES and pack * itemsize == PACK_BYTES
-    height = min(height for height in _HEIGHTS if height >= down.taps)
+    abreast = 1 if nhwc else columns  # so that neighbouring threads write neighbouring elements
+    unrolled = is_square and pack * itemsize == PACK_BYTES
     share = _SQUARES[square] if unrolled else 1
+    height = min(height for height in _HEIGHTS if height >= down.taps)
     run_length = buffer_length if channels == all_channels else channels * taps
     divisors = divisor_fields(*counts, channels, abreast, run_length // pack)
     return _Tile(
-        struct(*divisors, rows, columns, pitch, buffer_length, buffers),
-        blocks=blocks,
-        threads=32 * ceil_div(threads, 32 * share),
-        shared_bytes=buffers * buffer_bytes,
+        struct(*divisors, rows, columns, pitch, buffer_length),
+        blocks=images * math.prod(counts),
+        threads=32 * ceil_div(channels * columns, 32 * share),
+        shared_bytes=2 * buffer_bytes,
         variant=(pack, *square, share) if unrolled else (pack, height, 0, 1),
     )
 

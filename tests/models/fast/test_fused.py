@@ -204,6 +204,24 @@ def test_nobodys_code_is_bypassed(backend, change):
 
 
 @on_kernels
+@pytest.mark.parametrize("hooked", [None, "global_pool", "global_pool.pool", "fc"])
+def test_a_hook_on_the_pool_is_not_bypassed_in_half_precision(backend, hooked):
+    model = first_stages(small_tsm()).eval().to(backend.device)
+    clips = clips_on(backend.device, 8, 8)
+    if hooked:
+        model.backbone.get_submodule(hooked).register_forward_hook(doubling)
+    found, expected = (Engine(model, precision).features(clips) for precision in ("fp16", "fp32"))
+    assert (found - expected).norm() < 0.01 * expected.norm()
+    assert ("mean_pixels" in backend.launched) == (hooked is None)
+
+
+@on_kernels
+def test_no_clips_have_no_features(backend):
+    engine = Engine(small_tsm().eval().to(backend.device), "fp16")
+    assert engine.features(clips_on(backend.device)[:0]).shape == (0, 3, 512)
+
+
+@on_kernels
 @pytest.mark.parametrize("wrap", [lambda f: lambda self, x: 2 * f(self, x), torch.no_grad()])
 def test_a_patched_class_is_not_bypassed(backend, monkeypatch, wrap):
     monkeypatch.setattr(BasicBlock, "forward", wrap(BasicBlock.forward))

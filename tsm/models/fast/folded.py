@@ -15,14 +15,16 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from tsm.models.fast.folded_conv import FoldedConv, fold_block
 from tsm.models.fast.gemm_blocks import GemmBlocks, suits_gemm
-from tsm.models.fast.resnet import Block, Layer, Parts, read_resnet
+from tsm.models.fast.resnet import Block, Layer, Parts, only_averages, read_resnet
 from tsm.models.shift import ShiftedConv2d
 from tsm.models.stock import is_stock
 from tsm.models.twin import evaluating
 from tsm.ops import Im2ColConv2d
 from tsm.ops._capture import side_stream
+from tsm.ops._gemm_launch import DTYPES
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops.resnet import _stem
+from tsm.ops.resnet._mean_pixels import mean_pixels
 from tsm.ops.resnet._pooled_stem import PooledStem, suits_bands
 from tsm.ops.resnet._shift_in_place import shift_in_place, undo_shift
 
@@ -39,7 +41,8 @@ Step = Callable[[Tensor], Tensor]
 def fold(backbone: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """What `backbone` computes in evaluation mode. Call it under autocast."""
     if parts := read_resnet(backbone):
-        return FoldedResNet(parts, backbone.forward_head, dtype)
+        is_ours = dtype in DTYPES and parts.is_standard and only_averages(backbone)
+        return FoldedResNet(parts, mean_pixels if is_ours else backbone.forward_head, dtype)
     return FoldedModule(backbone, dtype)
 
 

@@ -118,6 +118,21 @@ def read_resnet(backbone: Any) -> Parts | None:
     )
 
 
+def only_averages(backbone: Any) -> bool:
+    """Whether a ResNet's `forward_head` is the mean of the pixels, when nothing is learnt."""
+    from timm.layers import SelectAdaptivePool2d
+
+    head = backbone.global_pool
+    return (
+        is_library_code(getattr(backbone.forward_head, "__func__", None))
+        and _is(backbone.fc, nn.Identity)
+        and _is(head, SelectAdaptivePool2d)
+        and _is(head.pool, nn.AdaptiveAvgPool2d)
+        and _is(head.flatten, nn.Flatten)
+        and head.pool.output_size == 1
+    )
+
+
 def _is(module: Any, *kinds: type) -> bool:
     return type(module) in kinds and is_bare(module)
 
