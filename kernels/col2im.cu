@@ -57,7 +57,7 @@ struct Tile {
 // leaves it. Windows are not dilated, and at most ROWS high. With a STRIDE, which holds both ways,
 // they are exactly ROWS by ROWS, and the inner loops unroll.
 template <typename T, int N, int ROWS, int STRIDE, int SHARE>
-__global__ void __launch_bounds__(512, SHARE > 1 ? 2 : 0)
+__global__ void __launch_bounds__(512 / SHARE, SHARE > 1 ? 4 : 0)
     col2im_tiled(const Pack<T, N>* __restrict__ cols, T* __restrict__ x, Axis down, Axis across,
                  Index channels, ImageStrides strides, Tile tile) {
     const auto [place, channel_tile] = split(blockIdx.x, tile.channel_tiles);

@@ -47,7 +47,7 @@ _TILED_KERNEL = Kernel(
     ],
 )
 _BUFFER_BYTES = 24 * 1024
-_TILE_THREADS = 512
+_TILE_COLUMNS = 512  # of all its channels together
 _TILE_CHANNELS = {False: 8, True: 32}  # by whether channels are neighbours in the images
 _GRID_THREADS = 2**17  # enough to fill a large GPU
 
@@ -77,9 +77,9 @@ def _plan(
     square = (down.taps, down.stride)
     is_square = square == (across.taps, across.stride) in _SQUARES
     channels = min(all_channels, _TILE_CHANNELS[nhwc])
-    columns = ceil_div(across.pixels, ceil_div(across.pixels, _TILE_THREADS // channels))
     if is_square and math.gcd(aligned, all_channels * taps) * itemsize == PACK_BYTES:
         channels = min(all_channels, channels * _SQUARES[square])  # longer runs waste less
+    columns = ceil_div(across.pixels, ceil_div(across.pixels, _TILE_COLUMNS // channels))
     while True:
         if channels == all_channels:
             pack, pitch = math.gcd(aligned, across.windows * channels * taps), channels * taps
