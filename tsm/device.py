@@ -8,6 +8,8 @@ import torch
 from tsm.config import Precision
 from tsm.errors import ArgumentError, TSMError
 
+_TOO_SMALL = "Kernel size can't be greater than actual input size", "Output size is too small"
+
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
     """Checks that `device` is present. None and "auto" mean CUDA, else MPS, else the CPU."""
@@ -62,3 +64,16 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
             raise
         raise TSMError(f"the device ran out of memory; {remedy}") from None
+
+
+@contextmanager
+def explaining_small_frames() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in _TOO_SMALL):
+            raise
+        raise TSMError(
+            "the frames are too small for this network, whose layers shrink them to nothing; "
+            "give a larger data.size or eval.size"
+        ) from None

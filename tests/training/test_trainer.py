@@ -114,6 +114,20 @@ def test_a_batch_too_small_for_batch_norm_is_explained(colours, tmp_path, settin
     assert list(tmp_path.iterdir()) == []
 
 
+def test_frames_too_small_for_the_backbone_are_explained(colours, tmp_path):
+    advice = r"too small for this network.*data\.size or eval\.size"
+    config = toy_config(model__backbone="convnext_atto", data__size=16)
+    with pytest.raises(tsm.TSMError, match=advice):
+        tsm.train(colours, tmp_path, config=config)
+    assert list(tmp_path.iterdir()) == []
+    classes = sorted(folder.name for folder in colours.iterdir())
+    path = tsm.save(
+        tsm.TSM(len(classes), "convnext_atto", 2), tmp_path / "m.safetensors", classes, 32
+    )
+    with pytest.raises(tsm.TSMError, match=advice):
+        tsm.evaluate(path, colours, config={"eval.size": 16})
+
+
 def test_views_too_large_to_hold_are_refused_before_training(colours, tmp_path):
     with pytest.raises(tsm.TSMError, match=r"eval\.clips x eval\.crops.*at most"):
         train(colours, tmp_path, eval__clips=100, eval__crops=10, eval__size=4096)

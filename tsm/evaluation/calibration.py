@@ -12,7 +12,7 @@ import numpy as np
 from tsm.checkpoints.model_file import ModelInfo, save_model
 from tsm.checkpoints.thresholds import Mode, Rule, usual_rule
 from tsm.config import ConfigSource, Precision, load_config, require_within
-from tsm.device import explaining_memory
+from tsm.device import explaining_memory, explaining_small_frames
 from tsm.distributed import first_only, join
 from tsm.errors import ArgumentError, TSMError
 from tsm.evaluation.events import Detections, poisson_bound
@@ -56,7 +56,7 @@ def calibrate(
     require_within("false_alarms_per_hour", rate, 0)
     if split == "test":
         raise ArgumentError("thresholds that are chosen on the test split spoil its scores")
-    with explaining_memory(NO_ROOM):
+    with explaining_memory(NO_ROOM), explaining_small_frames():
         subject = open_subject(
             *(model, data, config, join(config.device), precision, split or "val"),
             skip_unreadable=skip_unreadable,

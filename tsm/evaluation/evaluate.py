@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from tsm.checkpoints.thresholds import Mode
 from tsm.config import ConfigSource, Precision, load_config, parse_ensemble
-from tsm.device import explaining_memory
+from tsm.device import explaining_memory, explaining_small_frames
 from tsm.distributed import everyone, first_only, join, new_folder
 from tsm.errors import ArgumentError, TSMError
 from tsm.evaluation.events import Detections
@@ -56,7 +56,7 @@ def evaluate(
         raise ArgumentError("--events scores one model, whose thresholds it uses; drop --ensemble")
     device, mode = join(config.device), cast(Mode, "live" if live else "recorded")
     options: dict[str, Any] = {"skip_unreadable": skip_unreadable, "events": events}
-    with new_folder(folder), explaining_memory(NO_ROOM):
+    with new_folder(folder), explaining_memory(NO_ROOM), explaining_small_frames():
         first = open_subject(
             model, data, config, device, precision, split, description=description, **options
         )

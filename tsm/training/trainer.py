@@ -18,7 +18,13 @@ from tsm.data.dataset import recipe_dataset, typical_duration
 from tsm.data.loader import Decoding
 from tsm.data.recordings import settled
 from tsm.data.skipping import Skipped
-from tsm.device import choose_device, choose_dtype, explaining_memory, place
+from tsm.device import (
+    choose_device,
+    choose_dtype,
+    explaining_memory,
+    explaining_small_frames,
+    place,
+)
 from tsm.distributed import first_only, join, processes, rank
 from tsm.errors import ArgumentError
 from tsm.evaluation.scoring import Scorer
@@ -100,6 +106,7 @@ def train_on(
         timing() as stopwatch,
         run_folder.open_run(folder, config, resume, ignored),
         explaining_memory(LESS_MEMORY),
+        explaining_small_frames(),
     ):
         was_cached = None
         if has_checkpoint := (folder / run_folder.CHECKPOINT_FILE).exists():
