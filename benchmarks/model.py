@@ -157,8 +157,8 @@ def measure(name: str) -> list[Row]:
     model, clips = inputs(case)
     truth: list[Tensor] = []
     ours = time_ours(model, clips, truth)
-    is_in_both = not case.training and case.mode != AUTOTUNED
-    dtypes = [torch.bfloat16, torch.float16][: 1 + is_in_both]
+    is_bf16_only = case.training or case.mode == AUTOTUNED
+    dtypes = [torch.bfloat16] if is_bf16_only else [torch.bfloat16, torch.float16]
     compiled = min(time_step(peer_step(model, clips, dtype, case.mode), truth) for dtype in dtypes)
     torch.compiler.reset()
     paper: tuple[float | None, ...] = (None, None)
@@ -202,7 +202,8 @@ def main() -> None:
     print("| Case | Unit | tsm | Compiled | Paper's way | Compiled / tsm | Target | Met |")
     print("|---|---|--:|--:|--:|--:|--:|---|")
     rows: list[Row] = []
-    for name in args.cases or [name for name in names if not name.endswith("autotuned")]:
+    usual = [name for name, case in CASES.items() if case.mode != AUTOTUNED]
+    for name in args.cases or [*usual, "first-step"]:
         for row in measure(name) if name in CASES else [measure_first_step()]:
             print(row, flush=True)
             rows.append(row)

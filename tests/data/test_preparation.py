@@ -69,7 +69,8 @@ def test_prepared_data_has_the_same_classes_splits_and_frames(prepare, data, out
 @pytest.mark.parametrize("name", PLAYABLE)
 def test_every_awkward_file_keeps_its_frames_and_times(name, tmp_path):
     source = open_video(FIXTURES / name)
-    write_prepared(tmp_path / "a.frames", source, PLAIN, [])
+    jpegs = PLAIN.jpegs(source, PLAIN.stand_ins(source))
+    write_prepared(tmp_path / "a.frames", source, PLAIN, [], jpegs)
     video = open_video(tmp_path / "a.frames")
     assert (video.duration, video.times.tolist()) == (source.duration, source.times.tolist())
     assert len(video) == len(source), MANIFEST[name]

@@ -115,7 +115,9 @@ def test_folder_and_prepared_file(tmp_path):
     for number in range(3):
         Image.fromarray(picture(number)).save(tmp_path / f"{number}.png")
     encoding, prepared = Encoding(short_side=256, quality=90, fps=None), tmp_path / "a.frames"
-    write_prepared(prepared, open_video(tmp_path), encoding, [])
+    source = open_video(tmp_path)
+    jpegs = encoding.jpegs(source, encoding.stand_ins(source))
+    write_prepared(prepared, source, encoding, [], jpegs)
     middle = int(open_video(prepared)._table["offset"][2]) - 30
     for path, file, start in (tmp_path, tmp_path / "1.png", 50), (prepared, prepared, middle):
         frames = open_video(path).read(range(3))

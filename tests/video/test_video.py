@@ -33,7 +33,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     path = tmp_path_factory.mktemp("prepared") / "clip.frames"
-    write_prepared(path, open_video(CLIP), Encoding(short_side=256, quality=90, fps=None), [])
+    source, encoding = open_video(CLIP), Encoding(short_side=256, quality=90, fps=None)
+    write_prepared(path, source, encoding, [], encoding.jpegs(source, encoding.stand_ins(source)))
     return path
 
 

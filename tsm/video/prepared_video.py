@@ -81,7 +81,7 @@ def write_prepared(
     video: Video,
     encoding: Encoding,
     source: list[int],
-    jpegs: Iterable[tuple[int, bytes]] | None = None,
+    jpegs: Iterable[tuple[int, bytes]],
 ) -> None:
     """`source` is stored for `made_from` to return. Frames that `jpegs` lacks read as damaged."""
     stand_ins, table = encoding.stand_ins(video), np.zeros(len(video), ROW)
@@ -96,7 +96,7 @@ def write_prepared(
         "source": source,
     }
     with writing(path, replace=True) as file:
-        for index, jpeg in encoding.jpegs(video, stand_ins) if jpegs is None else jpegs:
+        for index, jpeg in jpegs:
             table[index] = file.tell(), len(jpeg), 0
             file.write(jpeg + _checksum(jpeg))
         table = table[stand_ins]
