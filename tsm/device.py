@@ -46,6 +46,11 @@ def choose_inference_dtype(precision: Precision, device: torch.device) -> torch.
     )
 
 
+def as_current(device: torch.device) -> torch.cuda.device:
+    """Makes a GPU this thread's current one, which is where NVDEC decodes."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def place(model: torch.nn.Module, device: torch.device) -> None:
     """Moves `model` to `device`, in the layout that is fastest there."""
     model.to(device)

@@ -8,11 +8,16 @@ import pytest
 import torch
 from av.video.reformatter import VideoReformatter
 
+import tsm
+from tests.toys import ColourModel, toy_config, write_colours
 from tests.video.numbered_videos import FIXTURES, damage, picture, write_video
 from tsm.cli import main
 from tsm.config import load_config
+from tsm.data import loader
+from tsm.data.preprocessing import Preprocessing
 from tsm.data.storing import LONG_BYTES, map_videos
 from tsm.errors import TSMError, VideoError
+from tsm.training import trainer
 from tsm.training.origin import fixed_settings
 from tsm.video import nvdec_video, pyav_video
 from tsm.video.readers import open_video
@@ -127,6 +132,45 @@ def test_decoders_start_while_a_graph_is_captured(helped, tmp_path):
         assert len(thread.submit(shared_out, path, "nvdec").result()) == 30
     graph.replay()
     assert x.item() == 1 and len(helped) == 1 + 30
+
+
+@pytest.fixture
+def gpus(helped, monkeypatch):
+    """Those that decoders were started on. torch's current GPU is 2 at first."""
+    opened, current = [], [2]
+
+    def exchange(gpu):
+        current.append(current[-1] if gpu < 0 else gpu)
+        return current[-2]
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(nvdec_video, "_context", opened.append)
+    monkeypatch.setattr(nvdec_video, "HWAccel", Mock())
+    return opened
+
+
+@pytest.mark.parametrize("helped", ["without a GPU"], indirect=True)
+@pytest.mark.parametrize(("device", "gpu"), [("cuda:1", 1), ("cuda:0", 0), ("cpu", 2)])
+def test_a_recording_is_decoded_on_the_models_gpu(gpus, monkeypatch, device, gpu):
+    monkeypatch.setattr(loader, "pack", lambda clips, pinned: clips)  # pinning needs a GPU
+    video = open_video(FIXTURES / "h264.mkv", decoder="nvdec")
+    steps = Preprocessing(num_segments=2, size=16, crop_scale=1, mean=(0,) * 3, std=(1,) * 3)
+    batches = loader.load_recording(video, [0, 1], steps, torch.device(device))
+    assert len(next(batches)) == 2
+    assert (gpus, torch.cuda.current_device()) == ([gpu], 2)
+
+
+@pytest.mark.parametrize("helped", ["without a GPU"], indirect=True)
+def test_a_run_decodes_on_its_own_gpu(gpus, monkeypatch, tmp_path):
+    monkeypatch.setattr(trainer, "join", lambda name: torch.device("cuda:1"))
+    monkeypatch.setattr(trainer, "place", Mock())
+    monkeypatch.setattr(trainer, "_fit", lambda *_: shared_out(FIXTURES / "h264.mkv", "nvdec"))
+    data = write_colours(tmp_path / "data")
+    tsm.train(data, tmp_path / "run", config=toy_config(), model=ColourModel())
+    assert (gpus, torch.cuda.current_device()) == ([1], 2)
 
 
 def test_a_missing_driver_is_named(monkeypatch, tmp_path, capsys):

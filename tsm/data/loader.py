@@ -17,6 +17,7 @@ from tsm.data.plans import Plan, Stretch
 from tsm.data.preprocessing import Preprocessing
 from tsm.data.skipping import Failure
 from tsm.data.workers import start_steadfast, threads_for
+from tsm.device import as_current
 from tsm.errors import TSMError, VideoError
 from tsm.files import scratch_folder
 from tsm.video.readers import open_reader
@@ -128,6 +129,7 @@ def load_recording(
         return Stretch(reader, steps, numbers=part).cut(reader)
 
     video.threads = threads_for(1, None)
-    clips = video.share_out(cut, numbers, STRETCH_FRAMES, MAX_WAITING)
+    with as_current(device):
+        clips = video.share_out(cut, numbers, STRETCH_FRAMES, MAX_WAITING)
     while batch := list(islice(clips, STRETCH_FRAMES)):
         yield pack(batch, pinned=device.type == "cuda")

@@ -19,6 +19,7 @@ from tsm.data.loader import Decoding
 from tsm.data.recordings import settled
 from tsm.data.skipping import Skipped
 from tsm.device import (
+    as_current,
     choose_device,
     choose_dtype,
     explaining_memory,
@@ -104,6 +105,7 @@ def train_on(
         require_fixed_features(config, model)
     with (
         timing() as stopwatch,
+        as_current(device),
         run_folder.open_run(folder, config, resume, ignored),
         explaining_memory(LESS_MEMORY),
         explaining_small_frames(),
