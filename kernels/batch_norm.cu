@@ -25,6 +25,7 @@ struct Thread : Grid {
         team = thread.quotient, lane = thread.remainder;
         band = block.quotient, tile = block.remainder;
         pack = tile * lanes.value + lane;
+        wait_for_turn();
     }
     __device__ Index at(Index row) const { return row * packs + pack; }
     __device__ Index mask_at(Index row) const { return (tile * rows + row) * lanes.value + lane; }
@@ -79,47 +80,57 @@ struct Fork {
 };
 
 // Sums two values a channel over the whole grid, in a fixed order, and calls finish(channel, first,
-// second). The tile's last block to arrive adds up what the others left in `partials`.
+// second). The tile's last block to arrive adds up what the others left in `partials`. All threads
+// add: each takes one part of a channel's terms.
 template <int N, typename Finish>
 __device__ inline void sum_channels(const Thread& me, Pack<double, N> first, Pack<double, N> second,
                                     double2* partials, unsigned* arrivals, Finish finish) {
-    const int channels = me.lanes.value * N;
-    const bool has_channel = threadIdx.x < channels;
-    double* const table = reinterpret_cast<double*>(shared_memory);
-    auto block_sum = [&](const Pack<double, N>& values) {
-        __syncthreads();
+    const int lanes = me.lanes.value, channels = lanes * N, parts = me.teams / N;
+    const int part = me.team / N, element = me.team % N, slot = element * lanes + me.lane;
+    auto part_of = [&](const Pack<double, N>& values) {
+        double* const table = reinterpret_cast<double*>(shared_memory);
 #pragma unroll
-        for (int e = 0; e < N; ++e) table[threadIdx.x * N + e] = values.at[e];
+        for (int e = 0; e < N; ++e) table[e * blockDim.x + threadIdx.x] = values.at[e];
         __syncthreads();
-        const int teams = has_channel ? me.teams : 0;
         double sum = 0;
-#pragma unroll 16
-        for (int t = 0; t < teams; ++t) sum += table[t * channels + threadIdx.x];
+#pragma unroll 8
+        for (int team = part; team < me.teams; team += parts)
+            sum += table[element * blockDim.x + team * lanes + me.lane];
+        __syncthreads();
         return sum;
     };
-
-    partials += me.tile * me.bands * channels;
-    double2 sums = {block_sum(first), block_sum(second)};
-    if (me.bands > 1) {
-        if (has_channel) partials[me.band * channels + threadIdx.x] = sums;
-        __threadfence();
+    auto whole_of = [&](double2 own) {  // for the threads of the first part
+        double2* const table = reinterpret_cast<double2*>(shared_memory);
+        table[threadIdx.x] = own;
         __syncthreads();
-        // The count wraps to zero, ready for the next launch.
-        const unsigned last = me.bands - 1;
-        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals + me.tile, last) == last))
-            return;
-        __threadfence();
-        first = second = {};
-        for (Index band = me.team; band < me.bands; band += me.teams) {
-#pragma unroll
-            for (int e = 0; e < N; ++e) {
-                const double2 partial = __ldcg(partials + band * channels + me.lane * N + e);
-                first.at[e] += partial.x, second.at[e] += partial.y;
-            }
+#pragma unroll 8
+        for (int other = 1; other < (part ? 0 : parts); ++other)
+            own.x += table[other * channels + slot].x, own.y += table[other * channels + slot].y;
+        return own;
+    };
+
+    double2 sums = whole_of({part_of(first), part_of(second)});
+    if (me.bands > 1) {
+        partials += me.tile * me.bands * channels + slot;
+        if (!part) partials[me.band * channels] = sums;
+        __syncthreads();
+        bool is_last = false;
+        if (threadIdx.x == 0) {
+            __threadfence();
+            // The count wraps to zero, ready for the next launch.
+            is_last = atomicInc(arrivals + me.tile, me.bands - 1) == me.bands - 1;
+            if (is_last) __threadfence();
         }
-        sums = {block_sum(first), block_sum(second)};
+        if (!__syncthreads_or(is_last)) return;
+        sums = {};
+#pragma unroll 8
+        for (Index band = part; band < me.bands; band += parts) {
+            const double2 partial = __ldcg(partials + band * channels);
+            sums.x += partial.x, sums.y += partial.y;
+        }
+        sums = whole_of(sums);
     }
-    if (has_channel) finish(me.tile * channels + threadIdx.x, sums.x, sums.y);
+    if (!part) finish(me.pack * N + element, sums.x, sums.y);
 }
 
 // Notes a channel's statistics, from the sums of its values and of their squares.
@@ -138,8 +149,6 @@ struct Statistics {
     }
 };
 
-// Each thread sums distances from one of its own values, and goes on in double: so a mean far
-// above the spread costs the variance no digits.
 template <typename T, int N>
 __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_statistics(const Pack<T, N>* __restrict__ x, float* means, float* variances,
@@ -149,24 +158,23 @@ __global__ void __launch_bounds__(BLOCK, 1)
     constexpr int ROWS = 8;
     const Thread me(grid);
     const Index first_row = max(me.rows - 1 - (me.band * ROWS * me.teams + me.team), Index(0));
-    const Pack<float, N> pivot = convert<float>(x[me.at(first_row)]);
-    Pack<float, N> distances = {}, squares = {};
+    const Pack<float, N> pivots = convert<float>(x[me.at(first_row)]);
+    Total totals[N];
+#pragma unroll
+    for (int e = 0; e < N; ++e) totals[e].pivot = pivots.at[e];
     Index count = 0;
     me.sweep<ROWS, true>([&](Index row) { return x[me.at(row)]; }, [&](Index, Pack<T, N> loaded) {
         const Pack<float, N> value = convert<float>(loaded);
         ++count;
 #pragma unroll
-        for (int e = 0; e < N; ++e) {
-            const float distance = value.at[e] - pivot.at[e];
-            distances.at[e] += distance, squares.at[e] += distance * distance;
-        }
+        for (int e = 0; e < N; ++e) totals[e].add(value.at[e]);
     });
 
     Pack<double, N> sum, sum_of_squares;
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-        sum.at[e] = distances.at[e] + double(count) * pivot.at[e];
-        sum_of_squares.at[e] = squares.at[e] + (sum.at[e] + distances.at[e]) * pivot.at[e];
+        const Pack<double, 2> both = totals[e].of(count);
+        sum.at[e] = both.at[0], sum_of_squares.at[e] = both.at[1];
     }
     sum_channels(
         me, sum, sum_of_squares, partials, arrivals,

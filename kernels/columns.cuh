@@ -23,9 +23,6 @@ struct Rows {
         const auto [frame, y] = split(line, height);
         return {frame, y, x, split(frame, num_segments).remainder, row < count};
     }
-    __device__ bool in_clip(Pixel pixel, Index step) const {
-        return is_below(pixel.time + step, num_segments.value);
-    }
 };
 
 struct Strides {
@@ -45,9 +42,22 @@ struct Shift {
     }
 };
 
-// The way from a window's first tap to one pack of its row.
+// What must lie inside for a pack to be read, as bits: one of 8 taps down, one of 8 across, and one
+// of 3 steps in time.
+constexpr unsigned DOWN_BIT = 1, ACROSS_BIT = 1 << 8, PIXEL_BIT = 1 << 17, NEVER = 1u << 31;
+
+__device__ inline bool has_all(unsigned bits, unsigned needs) { return !(needs & ~bits); }
+
+__device__ inline unsigned step_bit(Index step) { return PIXEL_BIT / 2 << (step + 1); }
+
+__device__ inline unsigned step_bits(Index time, Index num_segments) {
+    return (time > 0) * step_bit(-1) | PIXEL_BIT | (time + 1 < num_segments) * step_bit(1);
+}
+
+// The way from a window's first tap to one pack of its row, and to the `packs` from there on.
 struct Way {
-    Index offset, down, across, step;
+    Index offset, packs;
+    unsigned needs;
 };
 
 struct Columns {
@@ -63,53 +73,43 @@ struct Columns {
     __device__ Index x(Pixel of, Index tap) const {
         return of.x * stride_x - padding_x + tap * dilation_x;
     }
-    __device__ Index window(Pixel of) const { return strides.at(of.frame, y(of, 0), x(of, 0)); }
 
     // Past the row's end, it is the way to the last pack.
     __device__ Way way(Index pack) const {
-        const auto [tap, channels] = split(min(pack, packs - 1), channel_packs);
+        const auto [tap, own] = split(min(pack, packs - 1), channel_packs);
         const auto [down, across] = split(tap, taps_across);
-        const Index step = shift.step(channels);
-        return {strides.at(step, down * dilation_y, across * dilation_x) + channels, down, across,
-                step};
-    }
-
-    __device__ bool holds(Pixel pixel, Way way, const Rows& rows) const {
-        return is_below(y(pixel, way.down), height) & is_below(x(pixel, way.across), width) &
-               rows.in_clip(pixel, way.step) & pixel.exists;
+        const Index step = shift.step(own);
+        const Index end = own < shift.first_end    ? shift.first_end
+                          : own < shift.second_end ? shift.second_end
+                                                   : channel_packs.value;
+        return {strides.at(step, down * dilation_y, across * dilation_x) + own, end - own,
+                DOWN_BIT << down | ACROSS_BIT << across | step_bit(step)};
     }
 };
 
-// Up to 8 windows of up to 8x8 taps, for a thread that gathers from them again and again. Bytes,
-// with a bit for each window, say which taps and which steps in time lie inside.
+// Windows of up to 8x8 taps: where each starts, and the bits of what lies inside.
 template <int COUNT>
 struct Windows {
     Index starts[COUNT];
-    unsigned long long down = 0, across = 0;
-    unsigned steps = 0;
+    unsigned inside[COUNT];
 
     __device__ Windows(const Columns& columns, const Rows& rows, Index first, int apart) {
         Pixel pixels[COUNT];
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
             const Pixel p = pixels[i] = rows[first + i * apart];
-            starts[i] = columns.window(p);
-            if (p.exists) steps |= (rows.in_clip(p, -1) | 1 << 8 | rows.in_clip(p, 1) << 16) << i;
+            starts[i] = columns.strides.at(p.frame, columns.y(p, 0), columns.x(p, 0));
+            inside[i] = p.exists * step_bits(p.time, rows.num_segments.value);
         }
 #pragma unroll 1
         for (int tap = 0; tap < max(columns.taps_down, columns.taps_across.value); ++tap) {
-            unsigned ys = 0, xs = 0;
 #pragma unroll
             for (int i = 0; i < COUNT; ++i) {
-                ys |= is_below(columns.y(pixels[i], tap), columns.height) << i;
-                xs |= is_below(columns.x(pixels[i], tap), columns.width) << i;
+                if (is_below(columns.y(pixels[i], tap), columns.height))
+                    inside[i] |= DOWN_BIT << tap;
+                if (is_below(columns.x(pixels[i], tap), columns.width))
+                    inside[i] |= ACROSS_BIT << tap;
             }
-            down |= 1ull * ys << 8 * tap, across |= 1ull * xs << 8 * tap;
         }
-    }
-
-    __device__ unsigned existing() const { return steps >> 8; }
-    __device__ unsigned holding(Way way) const {
-        return down >> 8 * way.down & across >> 8 * way.across & steps >> 8 * (way.step + 1);
     }
 };

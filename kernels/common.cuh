@@ -120,6 +120,21 @@ __device__ inline Pack<float, N> keep(Pack<float, N> values, unsigned passed) {
     return values;
 }
 
+// A channel's sum and sum of squares. They are gathered as distances from a pivot, which is one of
+// its values, so that a mean far above the spread costs the variance no digits.
+struct Total {
+    float pivot, distances = 0, squares = 0;
+
+    __device__ void add(float value) {
+        const float distance = value - pivot;
+        distances += distance, squares += distance * distance;
+    }
+    __device__ Pack<double, 2> of(double count) const {
+        const double sum = distances + count * pivot;
+        return {sum, squares + (sum + distances) * pivot};
+    }
+};
+
 __device__ inline float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

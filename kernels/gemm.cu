@@ -25,8 +25,23 @@ template <typename T, Pass PASS, int DOWN, int COLUMNS>
 struct Results {
     static constexpr int HEIGHT = 2 * DOWN, WIDTH = COLUMNS / 32;
     const Plan& plan;
-    Index first_row, first_pack;
-    unsigned char masks[HEIGHT][WIDTH];
+    const Index first_row, first_pack;
+    Index outs[HEIGHT], skips[HEIGHT];  // where a row starts; -1 if it has no skip
+    unsigned inside[HEIGHT];
+    unsigned masks[HEIGHT][WIDTH];
+
+    __device__ Results(const Plan& plan, Index first_row, Index first_pack)
+        : plan(plan), first_row(first_row), first_pack(first_pack) {
+#pragma unroll
+        for (int m = 0; m < HEIGHT; ++m) {
+            const Pixel p = plan.rows[row(m)];
+            const Index skip = plan.skip.at(p.frame, p.y >> plan.halved, p.x >> plan.halved);
+            outs[m] = plan.out.at(p) + first_pack;
+            skips[m] = (p.y | p.x) & plan.halved ? -1 : skip + first_pack;
+            inside[m] = p.exists * step_bits(p.time, plan.rows.num_segments.value);
+        }
+    }
+    __device__ Index row(int m) const { return first_row + m / 2 * 64 + m % 2 * 8; }
 
     // Where a pack goes. One that leaves its clip stands for the zeros at the other end.
     struct Target {
@@ -35,21 +50,18 @@ struct Results {
     };
 
     __device__ Target target(int m, int n) const {
-        const Index row = first_row + m / 2 * 64 + m % 2 * 8, pack = first_pack + 4 * n;
         const Rows& rows = plan.rows;
-        const Pixel p = rows[row];
-        const Index step = PASS == BACKWARD ? plan.unshift.step(pack) : 0;
-        const bool exists = p.exists & (pack < plan.out_packs);
-        const bool in_clip = PASS == FORWARD || rows.in_clip(p, step);
-        const Index frames = step * (in_clip ? 1 : 1 - rows.num_segments.value);
-        const Index skip = plan.skip.at(p.frame, p.y >> plan.halved, p.x >> plan.halved);
-        const Index mask = ((first_pack >> 2) + n) * rows.count + row;
-        return {plan.out.at(p) + frames * plan.out.frame + pack,
-                skip + frames * plan.skip.frame + pack,
+        const Index pack = first_pack + 4 * n, step = PASS == BACKWARD ? plan.unshift.step(pack) : 0;
+        const bool exists = has_all(inside[m], PIXEL_BIT) & (pack < plan.out_packs);
+        const bool in_clip = PASS == FORWARD || has_all(inside[m], step_bit(step));
+        const Index frames = step - !in_clip * step * rows.num_segments.value;
+        const Index mask = ((first_pack >> 2) + n) * rows.count + row(m);
+        return {outs[m] + frames * plan.out.frame + 4 * n,
+                skips[m] + frames * plan.skip.frame + 4 * n,
                 4 * (mask + frames * (rows.height.value * rows.width.value)) + (first_pack & 3),
                 exists,
                 in_clip,
-                exists && !((p.y | p.x) & plan.halved)};
+                bool(exists & (skips[m] >= 0))};
     }
 
     // Where a tile waits to be summed. Neighbouring rows use different banks.
@@ -58,39 +70,46 @@ struct Results {
             shared_memory)[row * COLUMNS / 8 + (pack ^ row % 2 * 4)];
     }
 
-    // The sums start as the skip, which so arrives with the first steps and needs no registers.
-    __device__ void begin(Sums<DOWN, COLUMNS>& sums, const Pack<T, 8>* skip,
-                          const unsigned char* mask) {
-        Pack<T, 8> added[HEIGHT][WIDTH] = {};
+    // The sums start as the bias and the skip, which so arrive with the first steps.
+    __device__ void begin(Sums<DOWN, COLUMNS>& sums, const Pack<float, 4>* bias,
+                          const Pack<T, 8>* skip, const unsigned char* mask) {
+        // Whole words, and no branch around a load: or each would wait for the one before.
+        Pack<unsigned, 4> added[HEIGHT][WIDTH] = {};
         if (skip) {
 #pragma unroll
             for (int i = 0; i < HEIGHT * WIDTH; ++i) {
                 const Target to = target(i / WIDTH, i % WIDTH);
-                added[i / WIDTH][i % WIDTH] = load_or_zeros(skip, to.skip, to.has_skip);
+                added[i / WIDTH][i % WIDTH] =
+                    reinterpret_cast<const Pack<unsigned, 4>*>(skip)[to.has_skip * to.skip];
             }
         }
 #pragma unroll
         for (int i = 0; i < HEIGHT * WIDTH; ++i) {
             const Target to = target(i / WIDTH, i % WIDTH);
             if (PASS == BACKWARD)
-                masks[i / WIDTH][i % WIDTH] = mask && to.exists ? mask[to.mask] : 255;
+                masks[i / WIDTH][i % WIDTH] = mask ? mask[to.exists * to.mask] : 255;
         }
-#pragma unroll
-        for (int i = 0; i < HEIGHT * WIDTH; ++i) {
-            sums.set_pack(i / WIDTH, i % WIDTH, convert<float>(added[i / WIDTH][i % WIDTH]));
-        }
-    }
-
-    __device__ void finish(Sums<DOWN, COLUMNS>& sums, const Pack<float, 4>* bias,
-                           const Pack<T, 8>* skip, unsigned char* mask, Pack<T, 8>* out,
-                           bool keeps) const {
-        const float least = plan.relu ? 0 : bit_cast<float>(0xff800000);
 #pragma unroll
         for (int n = 0; n < WIDTH; ++n) {
             const Index pack = first_pack + 4 * n;
-            const bool has_bias = PASS == FORWARD && bias && pack < plan.out_packs;
+            const bool has_bias = bias && pack < plan.out_packs;
             const Pack<float, 4> halves[] = {load_or_zeros(bias, 2 * pack, has_bias),
                                              load_or_zeros(bias, 2 * pack + 1, has_bias)};
+#pragma unroll
+            for (int m = 0; m < HEIGHT; ++m) {
+                Pack<float, 8> values = convert<float>(
+                    bit_cast<Pack<T, 8>>(load_or_zeros(&added[m][n], 0, target(m, n).has_skip)));
+                if (PASS == FORWARD) accumulate(values, bit_cast<Pack<float, 8>>(halves));
+                sums.set_pack(m, n, values);
+            }
+        }
+    }
+
+    __device__ void finish(Sums<DOWN, COLUMNS>& sums, const Pack<T, 8>* skip, unsigned char* mask,
+                           Pack<T, 8>* out, bool keeps) const {
+        const float least = plan.relu ? 0 : bit_cast<float>(0xff800000);
+#pragma unroll
+        for (int n = 0; n < WIDTH; ++n) {
 #pragma unroll
             for (int m = 0; m < HEIGHT; ++m) {
                 const Target to = target(m, n);
@@ -101,9 +120,7 @@ struct Results {
                     values = keep(values, masks[m][n]);
                 } else {
 #pragma unroll
-                    for (int e = 0; e < 8; ++e) {
-                        values.at[e] = max_or_nan(values.at[e] + halves[e / 4].at[e % 4], least);
-                    }
+                    for (int e = 0; e < 8; ++e) values.at[e] = max_or_nan(values.at[e], least);
                     if (mask) {
                         unsigned passed = 0;
 #pragma unroll
@@ -118,18 +135,12 @@ struct Results {
         }
     }
 
-    // Of distances from the first row, so that a mean far above the spread costs no digits.
     __device__ static Pack<double, 2> total(int column, int rows) {
         auto value = [&](int row) { return float(kept(row, column / 8).at[column % 8]); };
-        const float pivot = value(0);
-        float distances = 0, squares = 0;
+        Total total{value(0)};
 #pragma unroll 16
-        for (int row = 0; row < rows; ++row) {
-            const float distance = value(row) - pivot;
-            distances += distance, squares += distance * distance;
-        }
-        const double sum = distances + double(rows) * pivot;
-        return {sum, squares + (sum + distances) * pivot};
+        for (int row = 0; row < rows; ++row) total.add(value(row));
+        return total.of(rows);
     }
 };
 
@@ -149,39 +160,50 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
 
     Windows<ROWS / LINES> windows(columns, plan.rows, top + tile.line, LINES);
     const Index channel = left + channel_in(tile.line);
-    auto start = [&](Index step, int stage) {
-        const Index pack = 8 * step + tile.pack;
-        if (8 * step == columns.packs) {
-            x = side;
+    Index pack = tile.pack, channels_left = 8 * plan.out_packs - channel;
+    weights += channel * all_packs + pack;
+
+    // Finding a pack's way takes as long as the tensor cores take for a step. So the thread keeps
+    // to it until the tap or the shift's group ends.
+    const Pack<T, 8>* from = x;
+    unsigned needs = NEVER;
+    Index turn = 0;
+    auto find_way = [&] {
+        if (pack < columns.packs) {
+            const Way way = columns.way(pack);
+            from = x + way.offset, needs = way.needs, turn = pack + way.packs;
+        } else if (pack < all_packs) {
 #pragma unroll
             for (int i = 0; i < ROWS / LINES; ++i) {
                 windows.starts[i] = plan.side.at(plan.rows[top + tile.line + i * LINES]);
             }
+            from = side + (pack - columns.packs), needs = PIXEL_BIT, turn = all_packs;
+        } else {
+            needs = NEVER, channels_left = 0;
         }
-        const Way way = columns.way(pack);
-        const bool is_side = pack >= columns.packs, exists = pack < all_packs;
-        const unsigned holding = !exists ? 0 : is_side ? windows.existing() : windows.holding(way);
-        const Pack<T, 8>* const from = x + (is_side ? pack - columns.packs : way.offset);
+    };
+    auto start = [&](Index, int stage) {
+        if (pack >= turn) find_way();
 #pragma unroll
         for (int i = 0; i < ROWS / LINES; ++i) {
             start_copy_or_zeros(tile.own(stage, i * LINES), from, windows.starts[i],
-                                holding & 1 << i);
+                                has_all(windows.inside[i], needs));
         }
-        const Index channels = exists ? 8 * plan.out_packs - channel : 0;
 #pragma unroll
         for (int i = 0; i < COLUMNS; i += LINES) {
-            start_copy_or_zeros(tile.own(stage, ROWS + i), weights + (channel * all_packs + pack),
-                                channel_in(i) * all_packs, channel_in(i) < channels);
+            start_copy_or_zeros(tile.own(stage, ROWS + i), weights, channel_in(i) * all_packs,
+                                channel_in(i) < channels_left);
         }
+        pack += 8, from += 8, weights += 8;
     };
-    Results<T, PASS, DOWN, COLUMNS> results{plan, top + tile.sums.row(0),
-                                            (left >> 3) + tile.pack % 4};
+    Results<T, PASS, DOWN, COLUMNS> results(plan, top + tile.sums.row(0),
+                                            (left >> 3) + tile.pack % 4);
     tile.begin(steps, start);
-    results.begin(tile.sums, skip, mask);
+    results.begin(tile.sums, bias, skip, mask);
     tile.finish(steps, start, [](Index, int) {});
     const bool is_summing = PASS == FORWARD && totals;
     if (is_summing) __syncthreads();  // the other group may still be reading the last stage
-    results.finish(tile.sums, bias, skip, mask, out, is_summing);
+    results.finish(tile.sums, skip, mask, out, is_summing);
     if (!is_summing) return;
     __syncthreads();
     const Index channels = 8 * plan.out_packs, column = threadIdx.x;

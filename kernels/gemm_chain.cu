@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(256, COLUMNS > 128 || !HAS_WGMMA ? 1 : 2)
     };
 
     Sums<1, 64> sums;
-    Sums<1, COLUMNS> next_sums = {};
+    Sums<1, COLUMNS> next_sums;
     const Pixel pixels[] = {plan[sums.row(0)], plan[sums.row(1)]};
     const bool has_skip = !plan.side_steps;
     auto prefetch_skip = [&](int panel) {  // a quad covers its two rows' 128 bytes
@@ -185,6 +185,12 @@ __global__ void __launch_bounds__(256, COLUMNS > 128 || !HAS_WGMMA ? 1 : 2)
     }
     end_stage();
     for (int panel = 0; panel < PREFETCHED; ++panel) prefetch_skip(panel);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 16; ++i) {
+        const int own = i / 2 * 4 + quarter;
+        const Pack<float, 4> halves[] = {next_bias[2 * own], next_bias[2 * own + 1]};
+        next_sums.set_pack(i % 2, i / 2, bit_cast<Pack<float, 8>>(halves));
+    }
     finish_stages_but<0>();
 
     enter(0);
@@ -213,9 +219,7 @@ __global__ void __launch_bounds__(256, COLUMNS > 128 || !HAS_WGMMA ? 1 : 2)
 #pragma unroll
     for (int i = 0; i < COLUMNS / 16; ++i) {
         const int m = i % 2, own = i / 2 * 4 + quarter;
-        Pack<float, 8> values = next_sums.pack(m, i / 2);
-#pragma unroll
-        for (int e = 0; e < 8; ++e) values.at[e] += next_bias[2 * own + e / 4].at[e % 4];
-        if (pixels[m].exists) next[plan.next.at(pixels[m]) + own] = rectified<T>(values);
+        if (pixels[m].exists)
+            next[plan.next.at(pixels[m]) + own] = rectified<T>(next_sums.pack(m, i / 2));
     }
 }

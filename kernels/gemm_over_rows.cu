@@ -15,13 +15,23 @@ struct Plan {
     alignas(8) Index left_packs, band_steps, centred, summed;
 };
 
+// Of two pairs in half precision.
 template <typename T>
-__device__ inline void subtract(Pack<T, 8>* from, Pack<T, 8> pivot) {
-    Pack<float, 8> values = convert<float>(*from);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) values.at[e] -= convert<float>(pivot).at[e];
-    *from = convert<T>(values);
+__device__ inline unsigned difference(unsigned a, unsigned b, T) {
+    const auto first = convert<float>(bit_cast<Pack<T, 2>>(a)),
+               second = convert<float>(bit_cast<Pack<T, 2>>(b));
+    const Pack<float, 2> both = {first.at[0] - second.at[0], first.at[1] - second.at[1]};
+    return bit_cast<unsigned>(convert<T>(both));
 }
+
+#if __CUDA_ARCH__ >= 800
+#define DIFFERENCE(T)                                                           \
+    __device__ inline unsigned difference(unsigned a, unsigned b, T) {          \
+        return bit_cast<unsigned>(__hsub2(bit_cast<T##2>(a), bit_cast<T##2>(b))); \
+    }
+DIFFERENCE(__half)
+DIFFERENCE(__nv_bfloat16)
+#endif
 
 template <typename T, int GROUPS, int DOWN, int COLUMNS, int STAGES>
 __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
@@ -46,42 +56,66 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
 #pragma unroll
     for (int n = 0; n < COLUMNS / 64; ++n)
         ways[n] = columns.way(first_column / 8 + 8 * n + tile.pack);
+
+    // A line's eight threads each work out one of its next eight rows, and tell the others.
+    constexpr int ROWS_A_STEP = 64 / LINES, KNOWN_STEPS = 8 / ROWS_A_STEP;
+    Index known_left = 0, known_start = 0;
+    unsigned known_inside = 0;
     auto start = [&](Index step, int stage) {
+        const int known = step & (KNOWN_STEPS - 1);
+        if (!known) {
+            const Index row = row_of(step, tile.pack * LINES);
+            const Windows<1> window(columns, plan.rows, row, 0);
+            known_left = plan.left.at(plan.rows[row]);
+            known_start = window.starts[0], known_inside = window.inside[0];
+        }
 #pragma unroll
-        for (int i = 0; i < 64; i += LINES) {
-            const Pixel pixel = plan.rows[row_of(step, i)];
-            const Index window = columns.window(pixel);
-            const Index first = plan.left.at(pixel) + left_pack;
+        for (int i = 0; i < ROWS_A_STEP; ++i) {
+            const int lane = threadIdx.x % 32 - tile.pack + known * ROWS_A_STEP + i;
+            const Index first = __shfl_sync(~0u, known_left, lane) + left_pack;
+            const Index window = __shfl_sync(~0u, known_start, lane);
+            const unsigned inside = __shfl_sync(~0u, known_inside, lane);
 #pragma unroll
             for (int m = 0; m < ROWS / 64; ++m) {
-                start_copy_or_zeros(tile.own(stage, 64 * m + i), left, first + 8 * m,
-                                    pixel.exists & has_left(m));
+                start_copy_or_zeros(tile.own(stage, 64 * m + i * LINES), left, first + 8 * m,
+                                    has_all(inside, has_left(m) ? PIXEL_BIT : NEVER));
             }
 #pragma unroll
             for (int n = 0; n < COLUMNS / 64; ++n) {
-                start_copy_or_zeros(tile.own(stage, ROWS + 64 * n + i), x, window + ways[n].offset,
-                                    columns.holds(pixel, ways[n], plan.rows));
+                start_copy_or_zeros(tile.own(stage, ROWS + 64 * n + i * LINES), x,
+                                    window + ways[n].offset, has_all(inside, ways[n].needs));
             }
         }
     };
     tile.begin(steps, start);
 
-    tile.sums = {};
+    using Words = Pack<unsigned, 4>;
+    constexpr int PANELS = (ROWS + COLUMNS) / 64;
+    Words pivots[PANELS];
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+        const int n = panel - ROWS / 64;
+        pivots[panel] = load_or_zeros(reinterpret_cast<const Words*>(n < 0 ? left : x),
+                                      n < 0 ? left_pack + 8 * panel : ways[max(n, 0)].offset,
+                                      plan.centred && (n >= 0 || has_left(panel)));
+    }
+    tile.sums.clear();
     const bool is_summing = plan.summed && first_column == 0;
     Pack<float, 8> totals[ROWS / 64] = {};
     tile.finish(steps, start, [&](Index step, int stage) {
-        if (plan.centred) {
 #pragma unroll
-            for (int panel = 0; panel < (ROWS + COLUMNS) / 64; ++panel) {
-                const int n = panel < ROWS / 64 ? -1 : panel - ROWS / 64;
-                const Pack<T, 8> pivot =
-                    n < 0 ? load_or_zeros(left, left_pack + 8 * panel, has_left(panel))
-                          : x[ways[n].offset];
+        for (int i = 0; i < 64; i += LINES) {
+            if (!plan.centred || row_of(step, i) >= plan.rows.count) continue;
+            auto own = [&](int panel) -> Words& {
+                return *reinterpret_cast<Words*>(tile.own(stage, 64 * panel + i));
+            };
 #pragma unroll
-                for (int i = 0; i < 64; i += LINES) {
-                    if (row_of(step, i) < plan.rows.count)
-                        subtract(tile.own(stage, 64 * panel + i), pivot);
-                }
+            for (int panel = 0; panel < PANELS; ++panel) {
+                Words words = own(panel);
+#pragma unroll
+                for (int e = 0; e < 4; ++e)
+                    words.at[e] = difference(words.at[e], pivots[panel].at[e], T());
+                own(panel) = words;
             }
         }
         if (is_summing) {

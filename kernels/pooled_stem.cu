@@ -6,7 +6,7 @@ template <typename T>
 __global__ void stem_panels(const float* __restrict__ weights, const float* __restrict__ bias,
                             Pack<T, 8>* __restrict__ panels) {
     const int i = thread_index(), row = i / 8 % 64, pack = i / PANEL * 8 + (i % 8 ^ row % 8);
-    const int channel = row / 16 * 16 + row % 8 * 2 + row / 8 % 2, y = pack / 4;
+    const int channel = paired_channel(row), y = pack / 4;
     Pack<float, 8> values = {};
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(128, 3)
             unsigned before = 0;
 #pragma unroll
             for (int w = 0; w < WINDOWS; ++w) {
-                const unsigned odd = band.column(2 * w + 1) < band.columns ? pair(2 * w + 1) : 0;
+                const unsigned odd = band.has_sum(2 * w + 1) ? pair(2 * w + 1) : 0;
                 const unsigned sides = larger(band.from_the_left(odd, before), odd, T());
                 const unsigned across = larger(sides, pair(2 * w), T());
                 largest[w] = larger(above[w], across, T());
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(128, 3)
         unsigned* const own = out + (32 * (band.pooled(line) + band.quarter) + threadIdx.x / 4);
 #pragma unroll
         for (int w = 0; w < WINDOWS; ++w) {
-            if (band.owns(band.column(2 * w))) own[32 * 4 * w] = largest[w];
+            if (band.owns_sum(2 * w)) own[32 * 4 * w] = largest[w];
         }
     };
     wait_for_turn();

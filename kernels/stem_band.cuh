@@ -5,8 +5,8 @@
 // pixels is then one pack, so the windows along a line are a matrix as they lie.
 //
 // Threads: a block takes a band of the max-pool's lines, in a strip of 128 of the convolution's
-// columns. Strips overlap by two. The channels are the product's rows, so a thread holds two
-// neighbouring channels, of two neighbouring columns in every eight, and pools in its registers.
+// columns. Strips overlap by two. A thread holds the sums of pixel_products.cuh, and pools them in
+// its registers.
 
 constexpr int CHANNELS = 64, COLUMNS = 128, WINDOWS = COLUMNS / 8;  // WINDOWS are a thread's
 constexpr int RING = 16, LINE_PIXELS = 2 * COLUMNS + 8;
@@ -31,34 +31,15 @@ __device__ inline Pack<T, 8>* ring_line(int line) {
 // One line of the convolution, from the ring's seven lines from `top` on.
 template <typename T>
 __device__ inline void convolve(Sums<1, COLUMNS>& sums, int top) {
-    sums = {};
+    sums.clear();
     pin(sums.at);
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#endif
+    open_products();
 #pragma unroll
     for (int k = 0; k < 14; ++k) {
-        const Pack<T, 8>* const panel = weight_panels<T>() + k / 4 * PANEL;
-        const Pack<T, 8>* const windows = ring_line<T>(top + k / 2);
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-        start_multiply_add<false>(sums.at[0], describe(panel) + k % 4 * 2,
-                                  describe_plain(windows, 1, 8) + k % 2 * 2, T());
-#else
-        const int lane = threadIdx.x % 32, low = lane / 8 % 2, high = lane / 16;
-        unsigned left[4], right[4];
-        load_matrices<false>(left, panel + 8 * (threadIdx.x / 32 * 16 + lane % 16) +
-                                       ((k % 4 * 2 + high) ^ lane % 8));
-#pragma unroll
-        for (int n = 0; n < COLUMNS; n += 16) {
-            load_matrices<false>(right, windows + k % 2 * 2 + n + 8 * high + lane % 8 + low);
-            multiply_add(sums.at[0] + n / 2, left, right, T());
-            multiply_add(sums.at[0] + n / 2 + 4, left, right + 2, T());
-        }
-#endif
+        start_on_pixels(sums.at[0], weight_panels<T>() + k / 4 * PANEL, k % 4,
+                        ring_line<T>(top + k / 2), k % 2 * 2, 1, 8);
     }
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-#endif
+    close_products();
     finish_products_but<0>();
     pin(sums.at);
 }
@@ -78,6 +59,7 @@ struct Band {
     const Plan& plan;
     Index frame, strip, left, lines, columns, pooled_lines, pooled_columns, first, end;
     const int lane = threadIdx.x % 32, quarter = lane % 4;
+    unsigned present = 0, owned = 0;  // a bit for each of the thread's columns
 
     __device__ Band(const Plan& plan) : plan(plan) {
         const Split across = split(blockIdx.x, plan.strips);
@@ -86,10 +68,16 @@ struct Band {
         lines = (plan.height + 1) / 2, columns = (plan.width + 1) / 2;
         pooled_lines = (lines + 1) / 2, pooled_columns = (columns + 1) / 2;
         first = down.remainder * plan.band_lines, end = min(first + plan.band_lines, pooled_lines);
+#pragma unroll 1
+        for (int n = 0; n < 2 * WINDOWS; ++n) {
+            present |= unsigned(column(n) < columns) << n, owned |= unsigned(owns(column(n))) << n;
+        }
     }
 
     // Of the thread's nth sum.
     __device__ Index column(int n) const { return left + n / 2 * 8 + 2 * quarter + n % 2; }
+    __device__ bool has_sum(int n) const { return present >> n & 1; }
+    __device__ bool owns_sum(int n) const { return owned >> n & 1; }
     __device__ bool owns(Index column) const {
         return column < columns && (column >= left + 2 || left == 0);
     }

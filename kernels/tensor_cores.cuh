@@ -69,7 +69,7 @@ constexpr bool HAS_WGMMA = true;
     "%" #d "0,%" #d "1,%" #d "2,%" #d "3,%" #d "4,%" #d "5,%" #d "6,%" #d "7,%" #d "8,%" #d "9,"
 #define NAMES_30 TEN() TEN(1) TEN(2)
 #define NAMES_60 NAMES_30 TEN(3) TEN(4) TEN(5)
-#define NAMES_120 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+#define NAMES_110 NAMES_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10)
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
@@ -85,8 +85,10 @@ constexpr bool HAS_WGMMA = true;
     WGMMA(T, name, 64, "{" NAMES_30 "%30,%31}, %32, %33, 1, 1, 1, %34, %34;", SUMS_32(0))          \
     WGMMA(T, name, 128, "{" NAMES_60 "%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %66;", SUMS_32(0), \
           SUMS_32(32))                                                                             \
+    WGMMA(T, name, 224, "{" NAMES_110 "%110,%111}, %112, %113, 1, 1, 1, %114, %114;", SUMS_32(0),  \
+          SUMS_32(32), SUMS_32(64), SUMS_16(96))                                                   \
     WGMMA(T, name, 256,                                                                            \
-          "{" NAMES_120                                                                            \
+          "{" NAMES_110 TEN(11)                                                                    \
           "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, 1, 1, 1, %130, %130;",            \
           SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96))
 WGMMAS(__half, "f16")
@@ -125,18 +127,25 @@ __device__ inline void publish() {
     __syncthreads();
 }
 
+// Around a batch of products.
+__device__ inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void close_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 // Adds one step: the product of the group's DOWN panels from `a` on, and of those from `b` on.
 template <bool ACROSS, typename T, int DOWN, int N>
 __device__ inline void start_products(float (&sums)[DOWN][N], const Pack<T, 8>* a,
                                       const Pack<T, 8>* b) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    open_products();
 #pragma unroll
     for (int i = 0; i < 4 * DOWN; ++i) {
         const int m = i % DOWN, quarter = i / DOWN * (ACROSS ? 16 * 8 : 2);
         start_multiply_add<ACROSS>(sums[m], describe(a) + PANEL * m + quarter,
                                    describe(b) + quarter, T());
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    close_products();
 }
 
 template <int NEWEST>
@@ -156,6 +165,10 @@ constexpr bool HAS_WGMMA = false;
 __device__ inline int own_group() { return threadIdx.x / 128; }
 
 __device__ inline void publish() { __syncthreads(); }
+
+__device__ inline void open_products() {}
+
+__device__ inline void close_products() {}
 
 template <bool ACROSS, typename T, int DOWN, int N>
 __device__ inline void start_products(float (&sums)[DOWN][N], const Pack<T, 8>* a,
@@ -210,6 +223,11 @@ struct Sums {
     }
     __device__ float& operator()(int m, int n) { return at[m / 2][n / 2 * 4 + m % 2 * 2 + n % 2]; }
 
+    // Assigning {} would load the zeros from memory.
+    __device__ void clear() {
+#pragma unroll
+        for (int i = 0; i < DOWN * COLUMNS / 2; ++i) at[i % DOWN][i / DOWN] = 0;
+    }
     __device__ Pack<float, 8> pack(int m, int n) {
         Pack<float, 8> values;
 #pragma unroll
@@ -244,7 +262,7 @@ struct Tile {
         return own_pack(panels(stage)) + 8 * lines;
     }
 
-    // `start(step, stage)` starts a step's copies.
+    // `start(step, stage)` starts a step's copies, and is called for each step in turn.
     template <typename Start>
     __device__ void begin(Index steps, Start start) {
         wait_for_turn();
@@ -259,10 +277,11 @@ struct Tile {
     template <typename Start, typename Arrived>
     __device__ void finish(Index steps, Start start, Arrived arrived) {
         const int group = own_group();
+        Index step = 0;
         int stage = 0;
         pin(sums.at);
 #pragma unroll 1
-        for (Index step = 0; step < steps; ++step, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+        do {
             finish_stages_but<AHEAD - 1>();
             arrived(step, stage);
             publish();
@@ -272,7 +291,8 @@ struct Tile {
                 start(step + AHEAD, stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES));
             end_stage();
             finish_products_but<RUNNING>();
-        }
+            stage = stage + 1 < STAGES ? stage + 1 : 0;
+        } while (++step < steps);
         finish_products_but<0>();
         pin(sums.at);
     }

@@ -27,39 +27,43 @@ __global__ void __launch_bounds__(128, 2)
     const int channel = threadIdx.x / 4 * 2;
     const float NONE = bit_cast<float>(0xff800000);
     const float signs[] = {gammas[channel] < 0 ? -1.f : 1.f, gammas[channel + 1] < 0 ? -1.f : 1.f};
-    float pivots[2], distances[2] = {}, squares[2] = {};
-    float above[2][WINDOWS], largest[2][WINDOWS];  // in each window, before and with this line
-    bool has_pivots = false;
+    Total own[2] = {};
+    float latest[2][WINDOWS], largest[2][WINDOWS];  // in each window, of this line and so far
     Sums<1, COLUMNS> sums;
 
     auto pool_line = [&](Index y, bool is_own) {
         convolve<T>(sums, 2 * y);
+        float before[2], distances[2] = {}, squares[2] = {};
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
-            if (!has_pivots) pivots[m] = __shfl_sync(~0u, signs[m] * sums(m, 0), band.lane / 4 * 4);
-            float before = NONE;
-            float distance_sum = 0, square_sum = 0;
+            const float first = __shfl_sync(~0u, signs[m] * sums(m, 0), band.lane / 4 * 4);
+            if (y == band.first_under(band.first - 1)) own[m].pivot = first;
+            before[m] = NONE;
+        }
 #pragma unroll
-            for (int w = 0; w < WINDOWS; ++w) {
+        for (int w = 0; w < WINDOWS; ++w) {
+#pragma unroll
+            for (int m = 0; m < 2; ++m) {
                 float keys[2];
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    const float distance = signs[m] * sums(m, 2 * w + i) - pivots[m];
-                    if (band.owns(band.column(2 * w + i)))
-                        distance_sum += distance, square_sum += distance * distance;
+                    const float distance = signs[m] * sums(m, 2 * w + i) - own[m].pivot;
+                    const float counted = band.owns_sum(2 * w + i) ? distance : 0;
+                    distances[m] += counted, squares[m] += counted * counted;
                     const unsigned place = place_of(y, band.column(i));
                     keys[i] = bit_cast<float>((bit_cast<unsigned>(distance) & ~15u) | place);
                 }
-                const float odd = band.column(2 * w + 1) < band.columns ? keys[1] : NONE;
-                const float key =
-                    max_or_nan(max_or_nan(band.from_the_left(odd, before), keys[0]), odd);
-                largest[m][w] = max_or_nan(above[m][w], key);
-                above[m][w] = y % 2 ? key : largest[m][w];  // an odd line is in the next window too
-                before = odd;
+                const float odd = band.has_sum(2 * w + 1) ? keys[1] : NONE;
+                latest[m][w] =
+                    max_or_nan(max_or_nan(band.from_the_left(odd, before[m]), keys[0]), odd);
+                largest[m][w] = max_or_nan(largest[m][w], latest[m][w]);
+                before[m] = odd;
             }
-            if (is_own) distances[m] += distance_sum, squares[m] += square_sum;
         }
-        has_pivots = true;
+#pragma unroll
+        for (int m = 0; m < 2; ++m) {
+            if (is_own) own[m].distances += distances[m], own[m].squares += squares[m];
+        }
     };
 
     auto pool = [&](Index line) {
@@ -69,8 +73,7 @@ __global__ void __launch_bounds__(128, 2)
     };
     auto store = [&](Index line) {
         Places chosen = {};
-        Pack<T, 2>* const own =
-            picked + (32 * (band.pooled(line) + band.quarter) + threadIdx.x / 4);
+        Pack<T, 2>* const to = picked + (32 * (band.pooled(line) + band.quarter) + threadIdx.x / 4);
 #pragma unroll
         for (int w = 0; w < WINDOWS; ++w) {
             Pack<float, 2> values;
@@ -78,15 +81,16 @@ __global__ void __launch_bounds__(128, 2)
             for (int m = 0; m < 2; ++m) {
                 const unsigned key = bit_cast<unsigned>(largest[m][w]);
                 chosen.at[w / 4] |= key % 16 << (w % 4 * 8 + 4 * m);
-                values.at[m] = signs[m] * (bit_cast<float>(key & ~15u) + pivots[m]);
+                values.at[m] = signs[m] * (bit_cast<float>(key & ~15u) + own[m].pivot);
+                largest[m][w] = latest[m][w];  // an odd line is in the next window too
             }
             const Pack<T, 2> pair = convert<T>(values);
-            if (band.owns(band.column(2 * w))) own[32 * 4 * w] = pair;
+            if (band.owns_sum(2 * w)) to[32 * 4 * w] = pair;
         }
         places[places_at(band, line) + threadIdx.x] = chosen;
     };
 #pragma unroll
-    for (int i = 0; i < 2 * WINDOWS; ++i) above[i / WINDOWS][i % WINDOWS] = NONE;
+    for (int i = 0; i < 2 * WINDOWS; ++i) largest[i / WINDOWS][i % WINDOWS] = NONE;
     band.sweep(frames, weights, pool, store);
 
     const Index own_columns = min(band.columns - band.left, Index(COLUMNS)) - (band.left ? 2 : 0);
@@ -95,14 +99,12 @@ __global__ void __launch_bounds__(128, 2)
     for (int m = 0; m < 2; ++m) {
 #pragma unroll
         for (int apart = 1; apart < 4; apart *= 2) {
-            distances[m] += __shfl_xor_sync(~0u, distances[m], apart);
-            squares[m] += __shfl_xor_sync(~0u, squares[m], apart);
+            own[m].distances += __shfl_xor_sync(~0u, own[m].distances, apart);
+            own[m].squares += __shfl_xor_sync(~0u, own[m].squares, apart);
         }
-        const double sum = distances[m] + count * pivots[m];
-        if (band.quarter == 0) {
-            totals[blockIdx.x * CHANNELS + channel + m] = {
-                signs[m] * sum, squares[m] + (sum + distances[m]) * pivots[m]};
-        }
+        Pack<double, 2> total = own[m].of(count);
+        total.at[0] *= signs[m];
+        if (band.quarter == 0) totals[blockIdx.x * CHANNELS + channel + m] = total;
     }
 }
 
@@ -111,9 +113,7 @@ template <typename T>
 __device__ inline void add_windows(float (&grads)[7][16], const unsigned (&pairs)[COLUMNS / 4],
                                    int top) {
     pin(grads);
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#endif
+    open_products();
 #pragma unroll
     for (int i = 0; i < 7 * COLUMNS / 16; ++i) {
         const int y = i % 7, k = i / 7;
@@ -131,9 +131,7 @@ __device__ inline void add_windows(float (&grads)[7][16], const unsigned (&pairs
         }
 #endif
     }
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-#endif
+    close_products();
     finish_products_but<0>();
     pin(grads);
 }
@@ -213,7 +211,7 @@ __global__ void __launch_bounds__(128, 2)
 #pragma unroll
             for (int i = 0; i < COLUMNS / 2; ++i) {
                 float& value = sums(i % 2, i / 2);
-                value = band.owns(band.column(i / 2)) ? offsets[i % 2] - slopes[i % 2] * value : 0;
+                value = band.owns_sum(i / 2) ? offsets[i % 2] - slopes[i % 2] * value : 0;
             }
 #pragma unroll 1
             for (Index covering = line; covering <= (y + 1) / 2; ++covering)

@@ -1,11 +1,14 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops.checks import assert_refuses, assert_same, on_gpu, on_kernels
-from tsm.ops import _gemm, _gemm_launch, _runtime
+from tsm.ops import _gemm, _gemm_3x3, _gemm_launch, _runtime
 from tsm.ops._gemm import empty_mask, gemm, gemm_backward, gemm_over_rows, gemm_with_totals, moments
+from tsm.ops._gemm_3x3 import SAME
 from tsm.ops._gemm_launch import DTYPES, Window
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
@@ -149,11 +152,12 @@ def test_shapes_that_do_not_fit_never_reach_the_kernel(channels, others):
 def test_the_instructions_of_other_cards_give_the_same(backend, monkeypatch):
     x, grad = draw(8, 192, 30, 31, device="cuda"), draw(8, 256, 30, 31, device="cuda")
     weight = draw(256, 192, device="cuda")
-    expected = gemm(x, weight), moments(grad, x)
+    narrow = partial(gemm, packed_nhwc(x[:, :64]), draw(64, 576, device="cuda"), window=SAME)
+    expected = gemm(x, weight), moments(grad, x), narrow()
     monkeypatch.setattr(_runtime, "_wgmma_options", lambda kernel: ())
-    for kernel in _gemm.GEMM, _gemm.OVER_ROWS:
+    for kernel in _gemm.GEMM, _gemm.OVER_ROWS, _gemm_3x3._KERNEL:
         monkeypatch.setattr(kernel, "_loaded", {})
-    assert_same((gemm(x, weight), moments(grad, x)), expected)
+    assert_same((gemm(x, weight), moments(grad, x), narrow()), expected)
     assert_same(expected[0], convolved(x, weight).half())
 
 
@@ -165,5 +169,8 @@ def test_past_two_billion_elements(backend):
     weight = draw(64, 64, device="cuda")
     out = gemm(x, weight, shift=shift)
     assert_same(out[-8:], convolved(move_groups(x[-8:], *shift), weight).half())
+    taps = draw(64, 576, device="cuda")
+    last = gemm(x, taps, window=SAME, shift=shift)[-8:]
+    assert_same(last, convolved(move_groups(x[-8:], *shift), taps, 3, 1).half())
     out[:-1] = 0
     assert_same(gemm_over_rows(out.sign_(), x), gemm_over_rows(out[-1:], x[-1:]))

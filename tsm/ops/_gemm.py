@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tsm.ops import _gemm_3x3
 from tsm.ops._gemm_launch import (
     DTYPES,
     GEMM,
@@ -84,24 +85,44 @@ def gemm(
         mask: Receives which values are above zero.
     """
     out = empty_nhwc(x, len(weight)) if out is None else out
-    layouts = map(layout_of, (x, side, skip, out))
-    launch = plan_gemm(*layouts, weight.shape, window, shift, _UNSHIFTED, relu, card_of(x.device))
-    run(GEMM, ("FORWARD",), launch, x, side, weight, bias, skip, mask, out, None)
+    _forward(x, weight, out, window, shift, side, bias, skip, relu, mask)
     return out
 
 
-def gemm_with_totals(x: Tensor, weight: Tensor, shift: Groups) -> tuple[Tensor, Totals]:
-    """A 1x1 convolution of the shifted x."""
-    out = empty_nhwc(x, len(weight))
-    layouts = map(layout_of, (x, None, None, out))
-    launch = plan_gemm(
-        *layouts, weight.shape, _POINTWISE, shift, _UNSHIFTED, False, card_of(x.device)
-    )
-    rows = out.numel() // len(weight)
-    sums = x.new_empty(ceil_div(rows, launch.tile.rows), len(weight), 2, dtype=torch.float64)
-    launch = launch._replace(steps=max(launch.steps, 2))  # for room to sum a tile in
-    run(GEMM, ("FORWARD",), launch, x, None, weight, None, None, None, out, sums)
-    return out, Totals(sums, rows)
+def gemm_with_totals(
+    x: Tensor, weight: Tensor, shift: Groups = _UNSHIFTED, window: Window = _POINTWISE
+) -> tuple[Tensor, Totals]:
+    """conv(shift(x)), and its totals."""
+    out = empty_nhwc(x, len(weight), window.fits(x.shape[2:]))
+    sums = _forward(x, weight, out, window, shift, summed=True)
+    assert sums is not None
+    return out, Totals(sums, out.numel() // len(weight))
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    window: Window,
+    shift: Groups,
+    side: Tensor | None = None,
+    bias: Tensor | None = None,
+    skip: Tensor | None = None,
+    relu: bool = False,
+    mask: Tensor | None = None,
+    summed: bool = False,
+) -> Tensor | None:
+    layouts, sums = map(layout_of, (x, side, skip, out)), None
+    launch = plan_gemm(*layouts, weight.shape, window, shift, _UNSHIFTED, relu, card_of(x.device))
+    is_plain = side is None and mask is None
+    if is_plain and _gemm_3x3.suits(x, len(weight), window) and _gemm_3x3.are_alike(x, out, skip):
+        return _gemm_3x3.convolve(x, weight, out, window, shift, bias, skip, relu, summed)
+    if summed:
+        parts = ceil_div(out.numel() // len(weight), launch.tile.rows)
+        sums = x.new_empty(parts, len(weight), 2, dtype=torch.float64)
+        launch = launch._replace(steps=max(launch.steps, 2))  # for room to sum a tile in
+    run(GEMM, ("FORWARD",), launch, x, side, weight, bias, skip, mask, out, sums)
+    return sums
 
 
 def gemm_backward(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tsm.models.fast.replay import computing_dtype, release_graphs, run_or_replay
-from tsm.models.fast.resnet import Block, Parts, read_resnet
+from tsm.models.fast.resnet import Block, Layer, Parts, only_averages, read_resnet
 from tsm.ops import _dispatch
 from tsm.ops._capture import SideWork
-from tsm.ops._gemm import has_tensor_cores
+from tsm.ops._gemm import Totals, has_tensor_cores
 from tsm.ops._runtime import WHOLE_PACKS, packed_nhwc
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet import _stem
@@ -29,7 +29,8 @@ def frame_features(backbone: Any, frames: Tensor, fused: bool) -> Tensor:
     """What `backbone(frames)` returns."""
     if fused and _suits_kernels(frames) and (parts := read_resnet(backbone)):
         out = run_or_replay(partial(_Pass, parts), frames, backbone, parts)
-        return backbone.forward_head(out)
+        is_mean = parts.is_standard and only_averages(backbone) and not backbone.drop_rate
+        return _MeanOfPixels.apply(out) if is_mean else backbone.forward_head(out)
     if not torch.compiler.is_compiling():
         release_graphs(backbone)
     if frames.is_cuda:
@@ -56,6 +57,19 @@ def _suits_kernels(frames: Tensor) -> bool:
         and frames.numel() > 0
         and (frames.dtype == torch.float32 or torch.is_autocast_enabled(frames.device.type))
     )
+
+
+class _MeanOfPixels(torch.autograd.Function):
+    """torch would write its gradient out in NCHW, which then has to be transposed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape
+        return x.mean((2, 3))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return (grad / ctx.shape[2:].numel())[..., None, None].expand(ctx.shape)
 
 
 class _Pass:
@@ -92,8 +106,14 @@ class _Pass:
             and has_tensor_cores(self.frames.device, self.dtype)
         )
 
-    def convolve(self, conv: nn.Conv2d, x: Tensor, is_strided: bool = False) -> Tensor:
+    def convolve(
+        self, conv: nn.Conv2d, x: Tensor, is_strided: bool = False
+    ) -> tuple[Tensor, Totals | None]:
         return convolve(conv, x, self.weights[conv], self.side, is_strided)
+
+    def inner_layer(self, layer: Layer, x: Tensor) -> Tensor:
+        x, totals = self.convolve(layer.conv, x)
+        return batch_norm_relu(x, layer.norm, self.scratch, totals=totals).branch
 
     def stem(self, follower: Follower) -> Forked:
         stem, frames = self.parts.stem, self.frames
@@ -119,17 +139,18 @@ class _Pass:
         if block.shift and not (fork and fork.groups.moving_channels):
             x = block.shift(x)
         *inner, last = block.layers
-        for conv, norm in inner:
-            x = batch_norm_relu(self.convolve(conv, x), norm, self.scratch).branch
-        x = self.convolve(last.conv, x)
+        for layer in inner:
+            x = self.inner_layer(layer, x)
+        x, totals = self.convolve(last.conv, x)
 
         added = Skip(skip, front)
         if block.downsample:
             conv, norm = block.downsample
             is_strided = fork is not None and fork.skip_stride == 2
-            skip = self.convolve(conv, block.pool(skip) if block.pool else skip, is_strided)
+            skip, _ = self.convolve(conv, block.pool(skip) if block.pool else skip, is_strided)
             added = Skip(skip, module=norm)
-        return batch_norm_relu(x, last.norm, self.scratch, added, fork=self.fork(x.shape, follower))
+        fork = self.fork(x.shape, follower)
+        return batch_norm_relu(x, last.norm, self.scratch, added, fork=fork, totals=totals)
 
     def folded_block(self, block: Block, state: Forked, follower: Follower) -> Forked:
         x, (first, middle, *wide) = packed_nhwc(state.branch.to(self.dtype)), block.all_layers
@@ -141,7 +162,7 @@ class _Pass:
             x, skip = packed_nhwc(block.shift(x)), x[..., ::stride, ::stride]
             x, _, totals = enter(x, first.conv.weight, None, Groups(), 1, self.side)
         x = batch_norm_relu(x, first.norm, self.scratch, totals=totals).branch
-        x = batch_norm_relu(self.convolve(middle.conv, x), middle.norm, self.scratch).branch
+        x = self.inner_layer(middle, x)
         shape = len(x), wide[0].norm.num_features
         is_taken = self.folds(follower) and follower.gathered_shift(*shape) is not None
         out, mask = leave(x, skip, wide, hands_over_mask=is_taken)

@@ -1,7 +1,7 @@
 """A ResNet's blocks for inference in half precision, with no shifted or downsampled tensor.
 
 Our GEMM takes each convolution that has something to gather, and every 1x1 one. cuDNN is quicker
-at the others, except in the smallest batches.
+at the others, except for the narrowest and in the smallest batches.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tsm.models.fast.folded_conv import FoldedConv, fold_block
 from tsm.models.fast.resnet import Block
+from tsm.ops import _gemm_3x3
 from tsm.ops._gemm import empty_nhwc, gemm, has_tensor_cores
 from tsm.ops._gemm_launch import MAX_TAPS, STEP, Window
 from tsm.ops._runtime import packed_nhwc
@@ -65,7 +66,7 @@ class GemmConv:
 
 
 class QuickerConv:
-    """cuDNN's, or ours where the time goes into starting a kernel, which ours does early."""
+    """cuDNN's, or ours if it is narrow, or so small that the time goes into starting a kernel."""
 
     def __init__(self, conv: FoldedConv, dtype: torch.dtype) -> None:
         self.theirs, self.ours = conv.to(dtype), None
@@ -79,7 +80,8 @@ class QuickerConv:
     def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.ours:
             pixels = len(x) * math.prod(self.ours.window.fits(x.shape[2:]))
-            if pixels * self.ours.weight.numel() <= _FEW_PRODUCTS:
+            is_small = pixels * self.ours.weight.numel() <= _FEW_PRODUCTS
+            if is_small or _gemm_3x3.suits(x, len(self.ours.weight), self.ours.window):
                 return self.ours(x, skip=skip)
         return self.theirs.relu(x, skip)
 

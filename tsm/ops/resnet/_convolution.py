@@ -1,4 +1,4 @@
-"""cuDNN's convolutions between the fused ops, with the weights' gradients as side work."""
+"""The convolutions between the fused ops, mostly cuDNN's, with weights' gradients as side work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tsm.ops import _gemm_3x3
 from tsm.ops._capture import SideWork
+from tsm.ops._checks import check_same_device
+from tsm.ops._gemm import Totals, gemm, gemm_with_totals, in_packs
+from tsm.ops._gemm_launch import Window
 from tsm.ops.resnet._batch_norm import refuse_double_backward
 
 
@@ -26,21 +30,37 @@ def cast_weights(convs: Sequence[nn.Conv2d], dtype: torch.dtype) -> dict[nn.Conv
     return casts
 
 
+def _matrix(weight: Tensor) -> Tensor:
+    return weight.movedim(1, 3).flatten(1).contiguous()
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, settings: tuple[Any, ...], side: SideWork
-    ) -> Tensor:
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        cast: Tensor,
+        window: Window,
+        groups: int,
+        side: SideWork,
+    ) -> tuple[Tensor, Totals | None]:
         ctx.save_for_backward(x, weight, cast)
-        ctx.settings, ctx.side = settings, side
-        return torch.conv2d(x, cast, None, *settings)
+        ctx.settings, ctx.side = (window.stride, window.padding, window.dilation, groups), side
+        ctx.is_ours = groups == 1 and _gemm_3x3.suits(x, len(cast), window)
+        if ctx.is_ours:
+            return gemm_with_totals(in_packs(x), _matrix(cast), window=window)
+        return torch.conv2d(x, cast, None, *ctx.settings), None
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         (x, weight, cast), (*window, groups) = ctx.saved_tensors, ctx.settings
 
         def gradient(of: int) -> Tensor:
+            if of == 0 and ctx.is_ours:
+                turned = _matrix(cast.transpose(0, 1))
+                return gemm(in_packs(grad), turned, window=_gemm_3x3.FLIPPED)
             wanted = [of == 0, of == 1, False]
             arguments = grad, x, cast, None, *window, False, (0, 0), groups, wanted
             return torch.ops.aten.convolution_backward(*arguments)[of]
@@ -48,13 +68,16 @@ class _Function(torch.autograd.Function):
         grad_x, grad_weight = gradient(0) if ctx.needs_input_grad[0] else None, None
         if ctx.needs_input_grad[1]:
             grad_weight = ctx.side.start(lambda: torch.empty_like(weight).copy_(gradient(1)))
-        return grad_x, grad_weight, None, None, None
+        return grad_x, grad_weight, None, None, None, None
 
 
 def convolve(
     conv: nn.Conv2d, x: Tensor, cast: Tensor, side: SideWork, is_strided: bool = False
-) -> Tensor:
-    """`conv(x)`, given its weight from `cast_weights`. x may already be at its stride."""
-    stride = (1, 1) if is_strided else conv.stride
-    settings = stride, conv.padding, conv.dilation, conv.groups
-    return _Function.apply(x, conv.weight, cast, settings, side)
+) -> tuple[Tensor, Totals | None]:
+    """`conv(x)` given its weight from `cast_weights`, and its totals if they came with it.
+
+    x may already be at its stride.
+    """
+    check_same_device("a convolution's weight", cast, x)
+    window = Window.of(conv)._replace(stride=(1, 1)) if is_strided else Window.of(conv)
+    return _Function.apply(x, conv.weight, cast, window, conv.groups, side)

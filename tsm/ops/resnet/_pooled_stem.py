@@ -13,7 +13,7 @@ from tsm.ops._runtime import SCALARS, WHOLE_PACKS, Kernel, ceil_div, divisor_fie
 
 CHANNELS, THREADS = 64, 128
 SHARED_BYTES = 4 * 64 * 128 + 16 * 264 * 8
-HEADERS = "tensor_cores", "columns", "stem_band"
+HEADERS = "tensor_cores", "columns", "pixel_products", "stem_band"
 _POOLED_A_STRIP, _PANEL_PACKS = 63, 4 * 64 * 8
 _PANELS = Kernel("pooled_stem", "stem_panels", [(SCALARS[t],) for t in DTYPES], headers=HEADERS)
 _KERNEL = Kernel(
