@@ -122,11 +122,18 @@ __device__ inline void sum_channels(const Thread& me, Pack<double, N> first, Pac
             if (is_last) __threadfence();
         }
         if (!__syncthreads_or(is_last)) return;
+        constexpr int AT_ONCE = 9;
         sums = {};
-#pragma unroll 8
-        for (Index band = part; band < me.bands; band += parts) {
-            const double2 partial = __ldcg(partials + band * channels);
-            sums.x += partial.x, sums.y += partial.y;
+#pragma unroll 1
+        for (Index band = part; band < me.bands; band += AT_ONCE * parts) {
+            double2 loaded[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+                loaded[i] = __ldcg(partials + min(band + i * parts, me.bands - 1) * channels);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                if (band + i * parts < me.bands) sums.x += loaded[i].x, sums.y += loaded[i].y;
+            }
         }
         sums = whole_of(sums);
     }
@@ -208,7 +215,8 @@ template <typename T, int N, Skip SKIP>
 __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_apply(const Pack<T, N>* __restrict__ x, Pack<T, N>* __restrict__ branch,
                      Pack<T, N>* __restrict__ copy, unsigned char* __restrict__ mask,
-                     const Pack<T, N>* skip, const Pack<T, N>* front, Index front_packs,
+                     const Pack<T, N>* __restrict__ skip, const Pack<T, N>* __restrict__ front,
+                     Index front_packs,
                      const float* means, const float* variances, const float* weights,
                      const float* biases, double eps, const float* skip_means,
                      const float* skip_variances, const float* skip_weights,

@@ -4,13 +4,18 @@
 //
 // Layout: dense NHWC. The frames are taken as one tall image, with a line of zeros before each. A
 // tile is 28 of its lines by 8 pixels. Shared memory has a panel of weights for each tap, and then
-// the tile with a rim of one pixel, as [pack][line][pixel]. If SUMMED, there is no skip or ReLU, and
-// `totals` has a row for each block.
+// the tile with a rim of one pixel, as [pack][line][pixel]. The tile's result takes that place on
+// its way out, as [line][pixel][pack]. If SUMMED, there is no skip or ReLU, and `totals` has a row
+// for each warp.
 //
-// Threads: those of pixel_products.cuh, with a run for each line. A block takes tile after tile,
+// Threads: those of pixel_products.cuh, with a run for each line. They read and write whole packs,
+// as memory would take three cycles for each 32 bytes of their sums. A block takes tile after tile,
 // and fetches the next while it writes one. Two blocks take turns on a processor's tensor cores.
 
 constexpr int LINES = 28, PITCH = 10, PLANE = (LINES + 2) * PITCH + 1;  // odd, for the banks
+constexpr int PACKS = LINES / 2;                                        // of a thread's results
+
+using Words = Pack<unsigned, 4>;
 
 struct Plan {
     Divisor strips, period, num_segments;  // a period is a frame's lines and one of zeros
@@ -32,38 +37,32 @@ struct Place {
         inside = (y > 0 && frame < plan.frames) * step_bits(time, plan.num_segments.value);
     }
 
-    // Calls use(n, pair, exists) for the thread's nth sums, with their pair of channels in `tensor`.
-    // It counts bytes, since a wide multiplication would wait for the tensor cores.
-    template <typename Pair, typename Use>
-    __device__ void each_pixel(Pair* tensor, Index width, Use use) const {
-        const int first = threadIdx.x % 4 * 2;
-        const Index own_line = inside ? 128 * first_pixel : -1;
-        const char* const own = reinterpret_cast<const char*>(tensor + 32 * first + threadIdx.x / 4);
-#pragma unroll
-        for (int line = 0; line < LINES; ++line) {
-            const Index bytes = __shfl_sync(~0u, own_line, line + 1);
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                use(2 * line + i, (Pair*)(own + bytes) + 32 * i,
-                    (bytes >= 0) & (left + first + i < width));
-            }
-        }
+    // Where the thread's kth pack of the result goes, or below zero if nowhere.
+    __device__ Index target(int k, Index width) const {
+        const Index line = __shfl_sync(~0u, inside ? first_pixel : -8, 2 * k + threadIdx.x / 64 + 1);
+        return left + Index(threadIdx.x / 8 % 8) < width ? 8 * line + Index(threadIdx.x % 64) : -1;
     }
 };
+
+// A result in shared memory. Pixels that a warp's sums hold use different banks.
+__device__ inline Words* staged(unsigned pixel, unsigned pack) {
+    return reinterpret_cast<Words*>(shared_memory) + 9 * PANEL + 8 * pixel + (pack ^ pixel % 8);
+}
 
 template <typename T, bool SUMMED>
 __global__ void __launch_bounds__(128, 2)
     gemm_3x3(const Pack<T, 8>* __restrict__ x, const Pack<T, 8>* __restrict__ weights,
-             const Pack<float, 2>* __restrict__ bias, const unsigned* __restrict__ skip,
-             unsigned* __restrict__ out, Pack<double, 2>* __restrict__ totals, Plan plan) {
+             const Pack<float, 2>* __restrict__ bias, const Words* __restrict__ skip,
+             Words* __restrict__ out, Pack<double, 2>* __restrict__ totals, Plan plan) {
     Pack<T, 8>* const panels = reinterpret_cast<Pack<T, 8>*>(shared_memory);
     Pack<T, 8>* const planes = panels + 9 * PANEL;
-    const int column = threadIdx.x / 8, pack = threadIdx.x % 8;  // that it copies
-    const int pair = threadIdx.x / 4;                            // that it holds
-
-    auto channel = [](unsigned both, int m) {
-        return convert<float>(bit_cast<Pack<T, 2>>(both)).at[m];
+    const int column = threadIdx.x / 8, pack = threadIdx.x % 8, pair = threadIdx.x / 4;
+    auto own_pack_of_result = [&](int k) -> Words& { return staged(column, pack)[128 * k]; };
+    auto own_pair = [&](int n) -> unsigned& {
+        return staged(threadIdx.x % 4 * 2 + n % 2, pair / 4)[n / 2 * 64].at[pair % 4];
     };
+    auto values_of = [](Words words) { return convert<float>(bit_cast<Pack<T, 8>>(words)); };
+
     auto fetch = [&](const Place& place) {
         const Index step = plan.shift.step(pack);
         const Index offset = step * (plan.period.value - 1) * plan.width + column - 1;
@@ -90,8 +89,7 @@ __global__ void __launch_bounds__(128, 2)
     const Pack<float, 2> biases = load_or_zeros(bias, pair, bias);
     const float least = plan.relu ? 0 : bit_cast<float>(0xff800000);
     const bool has_skip = !SUMMED && skip;
-    Total own[2] = {};
-    unsigned pivots = 0;
+    Total own[8] = {};
     Index count = 0;
 
 #pragma unroll 1
@@ -100,8 +98,22 @@ __global__ void __launch_bounds__(128, 2)
 #pragma unroll
         for (int i = 0; i < 4 * LINES; ++i) sums(i % 2, i / 2) = biases.at[i % 2];
         pin(sums.at);
+        Index targets[PACKS];
+#pragma unroll
+        for (int k = 0; k < PACKS; ++k) targets[k] = place.target(k, plan.width);
         finish_stages_but<0>();
         publish();
+
+        Words held[PACKS];  // the skip, and then the result
+        if (has_skip) {
+#pragma unroll
+            for (int k = 0; k < PACKS; ++k) held[k] = skip[max(targets[k], Index(0))];
+        }
+        place = Place(plan, tile + gridDim.x);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if (place.inside) prefetch(x + (8 * place.first_pixel + 16 * i + threadIdx.x / 32 * 4));
+        }
         open_products();
 #pragma unroll
         for (int i = 0; i < 9 * 4; ++i) {
@@ -109,49 +121,56 @@ __global__ void __launch_bounds__(128, 2)
             start_on_pixels(sums.at[0], panels + tap * PANEL, i % 4, planes, offset, PLANE, PITCH);
         }
         close_products();
-        unsigned added[2 * LINES];
-        if (has_skip) {
-            place.each_pixel(skip, plan.width, [&](int n, const unsigned* from, bool exists) {
-                added[n] = load_or_zeros(from, 0, exists);
-            });
-        }
         finish_products_but<0>();
         pin(sums.at);
         __syncthreads();
-
-        const Place next(plan, tile + gridDim.x);
-        if (tile + gridDim.x < plan.tiles) fetch(next);
         if (has_skip) {
 #pragma unroll
-            for (int i = 0; i < 4 * LINES; ++i) sums(i % 2, i / 2) += channel(added[i / 2], i % 2);
+            for (int k = 0; k < PACKS; ++k) own_pack_of_result(k) = held[k];
+            __syncthreads();
+#pragma unroll
+            for (int n = 0; n < 2 * LINES; ++n) {
+                const Pack<float, 2> added = convert<float>(bit_cast<Pack<T, 2>>(own_pair(n)));
+                sums(0, n) += added.at[0], sums(1, n) += added.at[1];
+            }
         }
-        auto result = [&](int n) {
-            Pack<float, 2> values = {sums(0, n), sums(1, n)};
-            if (!SUMMED) values = {max_or_nan(values.at[0], least), max_or_nan(values.at[1], least)};
-            return bit_cast<unsigned>(convert<T>(values));
-        };
-        if (SUMMED && tile == blockIdx.x) {  // from the tile's first pixel that is in a frame
-            const unsigned first = __shfl_sync(~0u, place.inside, 1) ? result(0) : result(2);
-            pivots = __shfl_sync(~0u, first, threadIdx.x % 32 / 4 * 4);
-            own[0].pivot = channel(pivots, 0), own[1].pivot = channel(pivots, 1);
+#pragma unroll
+        for (int n = 0; n < 2 * LINES; ++n) {
+            Pack<float, 2> both = {sums(0, n), sums(1, n)};
+            if (!SUMMED) both = {max_or_nan(both.at[0], least), max_or_nan(both.at[1], least)};
+            own_pair(n) = bit_cast<unsigned>(convert<T>(both));
         }
-        place.each_pixel(out, plan.width, [&](int n, unsigned* to, bool exists) {
-            const unsigned both = result(n), counted = exists ? both : pivots;
-            if (exists) *to = both;
-            if (SUMMED) own[0].add(channel(counted, 0)), own[1].add(channel(counted, 1));
-            count += exists;
-        });
-        place = next;
+        __syncthreads();
+#pragma unroll
+        for (int k = 0; k < PACKS; ++k) held[k] = own_pack_of_result(k);
+        if (SUMMED && tile == blockIdx.x) {  // the tile's first pixel that is in a frame
+            const Words first = *staged(__shfl_sync(~0u, Place(plan, tile).inside, 1) ? 0 : 8, pack);
+#pragma unroll
+            for (int e = 0; e < 8; ++e) own[e].pivot = values_of(first).at[e];
+        }
+        __syncthreads();
+
+        if (tile + gridDim.x < plan.tiles) fetch(place);
+#pragma unroll
+        for (int k = 0; k < PACKS; ++k) {
+            if (targets[k] < 0) continue;
+            out[targets[k]] = held[k];
+            if constexpr (SUMMED) {
+                ++count;
+#pragma unroll
+                for (int e = 0; e < 8; ++e) own[e].add(values_of(held[k]).at[e]);
+            }
+        }
     }
 
     if constexpr (SUMMED) {
 #pragma unroll
-        for (int m = 0; m < 2; ++m) {
-            Pack<double, 2> total = own[m].of(count);
+        for (int e = 0; e < 8; ++e) {
+            Pack<double, 2> total = own[e].of(count);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
-                total.at[i % 2] += __shfl_xor_sync(~0u, total.at[i % 2], i / 2 + 1);
-            if (threadIdx.x % 4 == 0) totals[64 * blockIdx.x + 2 * pair + m] = total;
+                total.at[i % 2] += __shfl_xor_sync(~0u, total.at[i % 2], 8 << i / 2);
+            if (column % 4 == 0) totals[64 * (4 * blockIdx.x + column / 4) + 8 * pack + e] = total;
         }
     }
 }

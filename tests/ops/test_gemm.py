@@ -152,6 +152,7 @@ def test_shapes_that_do_not_fit_never_reach_the_kernel(channels, others):
 def test_the_instructions_of_other_cards_give_the_same(backend, monkeypatch):
     x, grad = draw(8, 192, 30, 31, device="cuda"), draw(8, 256, 30, 31, device="cuda")
     weight = draw(256, 192, device="cuda")
+    monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
     narrow = partial(gemm, packed_nhwc(x[:, :64]), draw(64, 576, device="cuda"), window=SAME)
     expected = gemm(x, weight), moments(grad, x), narrow()
     monkeypatch.setattr(_runtime, "_wgmma_options", lambda kernel: ())

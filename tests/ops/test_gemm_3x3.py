@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 
 from tests.ops.checks import assert_refuses, assert_same, on_gpu, on_kernels
 from tests.ops.test_gemm import SHIFTS, convolved, draw
-from tsm.ops import _gemm
+from tsm.ops import _gemm, _gemm_3x3
+from tsm.ops._capture import SideWork
 from tsm.ops._gemm import gemm, gemm_with_totals
-from tsm.ops._gemm_3x3 import FLIPPED, SAME
+from tsm.ops._gemm_3x3 import SAME
 from tsm.ops._gemm_launch import DTYPES, card_of
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
+from tsm.ops.resnet._convolution import cast_weights, convolve
 
 SHIFT = Groups(3, (8, 16), STEPS["past_first"])
 
@@ -21,6 +23,7 @@ def alone(backend, monkeypatch):
     """The general kernel may not stand in."""
     if card_of(torch.device(backend.device)).generation != 9:
         pytest.skip("needs Hopper")
+    monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
     monkeypatch.setattr(_gemm, "run", Mock(side_effect=AssertionError))
 
 
@@ -44,12 +47,20 @@ def test_convolves_the_shifted_input(backend, alone, shift, size, has_skip, dtyp
 
 
 @on_kernels
-def test_the_flipped_window_gives_the_inputs_gradient(backend, alone):
-    grad, weight = draw(2, 64, 5, 9, device=backend.device), draw(64, 576, device=backend.device)
-    x = torch.zeros_like(grad, dtype=torch.float64, requires_grad=True)
-    convolved(x, weight, 3, 1).backward(grad.double())
-    turned = weight.view(64, 9, 64).transpose(0, 2).reshape(64, 576)
-    assert_same(gemm(grad, turned, window=FLIPPED), x.grad.half())
+def test_a_layer_in_training_has_cudnns_gradients(backend, alone):
+    x, grad = (draw(2, 64, 5, 9, device=backend.device) for _ in range(2))
+    conv = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False, device=x.device)
+    conv.weight.data.random_(-3, 4)
+    out, totals = convolve(
+        conv, x.requires_grad_(), cast_weights([conv], x.dtype)[conv], SideWork()
+    )
+    found = torch.autograd.grad(out, [x, conv.weight], grad)
+
+    leaves = [each.detach().cpu().double().requires_grad_() for each in (x, conv.weight)]
+    expected = torch.conv2d(*leaves, padding=1)
+    grads = torch.autograd.grad(expected, leaves, grad.cpu().double())
+    assert_same([each.cpu().double() for each in (out, *found)], [expected, *grads])
+    assert_same(totals.sums.sum(0)[:, 0].cpu(), expected.sum((0, 2, 3)))
 
 
 @on_kernels
@@ -74,13 +85,16 @@ def test_a_nan_stays_in_its_windows_and_its_frame(backend, alone):
 
 
 @on_kernels
-def test_a_view_takes_the_general_kernel(backend):
+def test_a_view_takes_the_general_kernel(backend, monkeypatch):
+    monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
     x, weight = draw(2, 128, 4, 5, device=backend.device), draw(64, 576, device=backend.device)
     assert_same(gemm(x[:, 64:], weight, window=SAME), convolved(x[:, 64:], weight, 3, 1).half())
 
 
-def test_weights_that_do_not_fit_never_reach_the_kernel():
-    assert_refuses(ValueError, "do not fit", gemm, draw(1, 64, 2, 2), draw(64, 288), window=SAME)
+@on_kernels
+def test_weights_that_do_not_fit_never_reach_the_kernel(backend, alone):
+    x, weight = draw(1, 64, 2, 2, device=backend.device), draw(64, 288, device=backend.device)
+    assert_refuses(ValueError, "do not fit", gemm, x, weight, window=SAME)
 
 
 @on_gpu

@@ -14,7 +14,8 @@ SAME = Window((3, 3), padding=(1, 1))
 FLIPPED = Window((3, 3), dilation=(-1, -1), padding=(-1, -1))
 """Under the transposed weights, it gives the gradient of `SAME`'s input."""
 
-_LINES, _PIXELS, _BLOCKS_A_PROCESSOR = 28, 8, 2
+_LINES, _PIXELS, _THREADS, _BLOCKS_A_PROCESSOR = 28, 8, 128, 2
+_FEWEST_PIXELS = 50_000  # a block loads all the weights, which has to pay
 _SHARED_BYTES = 8 * (9 * STEP + (_LINES + 2) * (_PIXELS + 2) + 1) * PACK_BYTES
 _KERNEL = Kernel(
     "gemm_3x3",
@@ -31,6 +32,7 @@ def suits(x: Tensor, outputs: int, window: Window) -> bool:
         x.shape[1] == outputs == STEP
         and window in (SAME, FLIPPED)
         and x.dtype in DTYPES
+        and x.numel() >= _FEWEST_PIXELS * STEP
         and card_of(x.device).generation == 9
     )
 
@@ -72,13 +74,13 @@ def convolve(
 ) -> Tensor | None:
     """Fills `out`. If `summed`, it returns the sums of `Totals`."""
     blocks, extent, plan = _plan(x.shape, window, shift, relu, card_of(x.device))
-    sums = x.new_empty(blocks, STEP, 2, dtype=torch.float64) if summed else None
+    sums = x.new_empty(blocks * _THREADS // 32, STEP, 2, dtype=torch.float64) if summed else None
     _KERNEL.launch(
         (SCALARS[x.dtype], "true" if summed else "false"),
         blocks,
         *(x, weight, bias, skip, out, sums, plan),
         extent=extent,
-        threads=128,
+        threads=_THREADS,
         shared=_SHARED_BYTES,
         early=True,
     )
