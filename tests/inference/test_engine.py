@@ -12,8 +12,9 @@ from tests.toys import ColourModel
 from tsm.cli import main
 from tsm.inference.engine import Engine
 from tsm.inference.graphs import Graph
-from tsm.models.fast import folded
-from tsm.ops._gemm_launch import Card
+from tsm.models.fast import folded, gemm_blocks
+from tsm.ops import _gemm_3x3
+from tsm.ops._gemm_launch import Card, card_of
 from tsm.ops.resnet import _gemm_chain
 
 CASES = {
@@ -67,6 +68,17 @@ def test_half_precision_runs_on_our_convolutions(backend, options, monkeypatch):
     assert "gemm" in backend.launched and ("temporal_shift" in backend.launched) == is_ragged
     assert ("gemm_chain" in backend.launched) == (not (is_ragged or is_basic))
     assert error(logits, model, clips) < 2e-3
+
+
+@on_kernels
+@pytest.mark.parametrize(("backbone", "narrow"), [("resnet18", 4), ("resnet26", 2)])
+def test_a_large_batch_leaves_no_narrow_3x3_to_cudnn(backend, monkeypatch, backbone, narrow):
+    monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
+    monkeypatch.setattr(gemm_blocks, "_FEW_PRODUCTS", 0)
+    model = first_stages(small_tsm(backbone)).to(backend.device)
+    clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
+    assert error(Engine(model, "fp16")(clips), model, clips) < 2e-3
+    assert backend.launched.count("gemm_3x3") == narrow * (card_of(clips.device).generation == 9)
 
 
 @on_gpu

@@ -10,6 +10,9 @@ import tsm
 from tests.models.networks import RESNETS, first_stages, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tsm.inference.engine import Engine
+from tsm.models.fast.fused import frame_features
+from tsm.ops import _gemm_3x3
+from tsm.ops._gemm_launch import card_of
 from tsm.ops.resnet import _batch_norm_launch
 
 CASES = {**RESNETS, "some blocks": {"shift_blocks": ["layer1.1", "layer3.0"]}}
@@ -116,7 +119,8 @@ def test_the_input_gets_its_gradient(backend):
     indirect=["backend"],
     ids=str,
 )
-def test_as_close_to_float64_as_the_plain_path(backend, backbone, dtype, side):
+def test_as_close_to_float64_as_the_plain_path(backend, monkeypatch, backbone, dtype, side):
+    monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
     fused = small_tsm(backbone).to(backend.device)
     plain, wide = deepcopy(fused), deepcopy(fused).double()
     plain.fused = False
@@ -127,6 +131,8 @@ def test_as_close_to_float64_as_the_plain_path(backend, backbone, dtype, side):
     ours = errors(step(fused, clips, dtype), truth)
     assert {name: (ours[name], stock[name]) for name in truth if ours[name] > 2 * stock[name]} == {}
     backend.assert_ran("batch_norm_apply")
+    is_hopper = card_of(clips.device).generation == 9
+    assert ("gemm_3x3" in backend.launched) == (is_hopper and dtype != torch.float32)
 
 
 @on_kernels
@@ -213,6 +219,13 @@ def test_a_hook_on_the_pool_is_not_bypassed_in_half_precision(backend, hooked):
     found, expected = (Engine(model, precision).features(clips) for precision in ("fp16", "fp32"))
     assert (found - expected).norm() < 0.01 * expected.norm()
     assert ("mean_pixels" in backend.launched) == (hooked is None)
+
+
+@on_kernels
+def test_the_backbones_own_dropout_is_not_bypassed(backend):
+    model = first_stages(small_tsm()).to(backend.device)
+    model.backbone.drop_rate = 1.0
+    assert not frame_features(model.backbone, clips_on(backend.device, 8, 8)[0], fused=True).any()
 
 
 @on_kernels

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from tsm.ops._gemm import Totals
 from tsm.ops._runtime import (
     PACK_BYTES,
+    SCALARS,
     WHOLE_PACKS,
     Kernel,
-    Variant,
     ceil_div,
     divisor_fields,
     struct,
@@ -36,7 +36,6 @@ _APPLY = Kernel(
 _PARAMETER_GRADS = Kernel("batch_norm", "batch_norm_parameter_grads", _VARIANTS)
 _INPUT_GRAD = Kernel("batch_norm", "batch_norm_input_grad", _VARIANTS)
 _POOLED_GRAD = Kernel("batch_norm", "batch_norm_pooled_grad", _VARIANTS)
-_SUMMING = _STATISTICS, _FROM_TOTALS, _PARAMETER_GRADS
 
 
 class Scratch:
@@ -104,14 +103,15 @@ def _plan(shape: tuple[int, ...], itemsize: int, blocks: int, fork: Fork | None 
     )
 
 
-def _launch(kernel: Kernel, variant: Variant, plan: _Plan, x: Tensor, *args: object) -> None:
+def _launch(kernel: Kernel, plan: _Plan, x: Tensor, *args: object, skip: str = "") -> None:
+    variant = SCALARS[x.dtype], PACK_BYTES // x.itemsize
     kernel.launch(
-        variant,
+        (*variant, skip) if skip else variant,
         plan.blocks,
         *(x, *args),
         extent=x.numel(),
         threads=plan.threads,
-        shared=64 * plan.threads if kernel in _SUMMING else 0,
+        shared=64 * plan.threads if kernel in (_STATISTICS, _FROM_TOTALS, _PARAMETER_GRADS) else 0,
         early=True,
     )
 
@@ -133,18 +133,13 @@ def statistics(
         return Norm._make((*frozen, weight, bias, float(module.eps)))
     mean, variance = torch.empty_like(weight), torch.empty_like(weight)
     if isinstance(x, Totals):
-        kernel, variant, source, values = _FROM_TOTALS, _FROM_TOTALS.variants[0], x.sums, x.values
+        kernel, source, values = _FROM_TOTALS, x.sums, x.values
         plan = _plan((*source.shape[:2], 1, 1), PACK_BYTES, scratch.blocks)
     else:
-        kernel, variant, source, values = (
-            _STATISTICS,
-            WHOLE_PACKS[x.dtype],
-            x,
-            x.numel() // x.shape[1],
-        )
+        kernel, source, values = _STATISTICS, x, x.numel() // x.shape[1]
         plan = _plan(x.shape, x.itemsize, scratch.blocks)
     results = mean, variance, *running_statistics(module), float(values)
-    _launch(kernel, variant, plan, source, *results, scratch.partials, scratch.arrivals, plan.grid)
+    _launch(kernel, plan, source, *results, scratch.partials, scratch.arrivals, plan.grid)
     return Norm(mean, variance, weight, bias, float(module.eps))
 
 
@@ -167,11 +162,10 @@ def apply(
     if masked:
         mask = x.new_empty(x.nbytes // PACK_BYTES, dtype=torch.uint8)
     front_packs = 0 if front is None else len(front)
-    added = "NO_SKIP" if skip is None else "NORMALISED" if skip_norm else "IDENTITY"
     _launch(
-        *(_APPLY, (*WHOLE_PACKS[x.dtype], added), plan),
-        *(x, branch, copy, mask, skip, front, front_packs, *norm),
+        *(_APPLY, plan, x, branch, copy, mask, skip, front, front_packs, *norm),
         *(*(skip_norm or (None, None, None, None, 0.0)), plan.grid, plan.fork),
+        skip="NO_SKIP" if skip is None else "NORMALISED" if skip_norm else "IDENTITY",
     )
     return branch, copy, mask
 
@@ -190,7 +184,7 @@ def parameter_grads(
     plan = _plan(x.shape, x.itemsize, scratch.blocks, fork)
     grads = torch.empty_like(norm.weight), torch.empty_like(norm.weight)
     _launch(
-        *(_PARAMETER_GRADS, WHOLE_PACKS[x.dtype], plan, x, grad_branch, grad_skip, mask, joined),
+        *(_PARAMETER_GRADS, plan, x, grad_branch, grad_skip, mask, joined),
         *(norm.mean, norm.variance, norm.eps, *grads),
         *(scratch.partials, scratch.arrivals, plan.grid, plan.fork),
     )
@@ -211,9 +205,8 @@ def input_grad(
     plan, grad_x = _plan(grad.shape, x.itemsize, scratch.blocks), torch.empty_like(x)
     share = 0.0 if frozen else x.shape[1] / x.numel()
     args = (grad_x, norm.mean, norm.variance, norm.weight, norm.eps, *parameter_grads, share)
-    launch = WHOLE_PACKS[x.dtype], plan, x, grad
     if taps is None:
-        _launch(_INPUT_GRAD, *launch, mask, *args, plan.grid)
+        _launch(_INPUT_GRAD, plan, x, grad, mask, *args, plan.grid)
     else:
-        _launch(_POOLED_GRAD, *launch, taps, *args, plan.grid, *pool_axes(*x.shape[2:]))
+        _launch(_POOLED_GRAD, plan, x, grad, taps, *args, plan.grid, *pool_axes(*x.shape[2:]))
     return grad_x
