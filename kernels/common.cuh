@@ -185,7 +185,8 @@ __device__ inline void start_copy(Pack<T, N>* to, const Pack<T, N>* from) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (sizeof(*to) == 16) {
         const unsigned address = __cvta_generic_to_shared(to);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address),
+                     "l"(from));
     } else
 #endif
         *to = *from;

@@ -4,12 +4,10 @@
 //
 // Threads: each copies a pack of x with the diagonal elements exchanged. A pack may span several
 // short lines. But with SINGLE, packs lie within lines that have no inner dimension, so each has at
-// most one such element, and a thread takes SHARE of them, a block's width apart.
+// most one such element.
 //
 // Without y every element gets `value`. If `replaced` is given, it gets the elements that were
 // overwritten, and that makes this kernel its own gradient.
-
-constexpr int SHARE = 2;
 
 struct Strides {
     alignas(8) Index outer, middle, inner, step;
@@ -70,34 +68,17 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
                               Pack<Word, N>* __restrict__ out, Word* __restrict__ replaced,
                               Index packs, Diagonal diagonal) {
     const Word value = bit_cast<Word>(diagonal.value);
-    if constexpr (SINGLE) {  // without a branch, so that every read is on its way at once
-        const Index first = Index(blockIdx.x) * SHARE * blockDim.x + threadIdx.x;
-        Pack<Word, N> own[SHARE];
-        Word incoming[SHARE];
-        Index places[SHARE], targets[SHARE];
-#pragma unroll
-        for (int k = 0; k < SHARE; ++k) {
-            const Index i = min(first + k * Index(blockDim.x), packs - 1);
-            own[k] = load_or_zeros(x, i, true);
-            const auto [line, position] = split(i * N, diagonal.line_length);
-            const Crossing crossing(diagonal, line);
-            const Index e = crossing.position - position;
-            const bool crosses = crossing.exists && 0 <= e && e < N;
-            incoming[k] = y && crosses ? y[crossing.source] : value;
-            places[k] = crosses ? e : N, targets[k] = crossing.target;
-        }
-#pragma unroll
-        for (int k = 0; k < SHARE; ++k) {
-            const Index i = first + k * blockDim.x;
-            const Word old = exchange(own[k], places[k], incoming[k]);
-            if (i < packs) out[i] = own[k];
-            if (i < packs && replaced && places[k] < N) replaced[targets[k]] = old;
-        }
+    const Index i = thread_index();
+    if (i >= packs) return;
+    Pack<Word, N> pack = load_or_zeros(x, i, true);
+    auto [line, position] = split(i * N, diagonal.line_length);
+    if constexpr (SINGLE) {  // without a branch, so that y is read while x is on its way
+        const Crossing crossing(diagonal, line);
+        const Index e = crossing.position - position;
+        const bool crosses = crossing.exists && 0 <= e && e < N;
+        const Word old = exchange(pack, crosses ? e : N, y && crosses ? y[crossing.source] : value);
+        if (replaced && crosses) replaced[crossing.target] = old;
     } else {
-        const Index i = thread_index();
-        if (i >= packs) return;
-        Pack<Word, N> pack = load_or_zeros(x, i, true);
-        auto [line, position] = split(i * N, diagonal.line_length);
 #pragma unroll 1
         for (; position > -N; ++line, position -= diagonal.line_length.value) {
             const Crossing crossing(diagonal, line);
@@ -110,6 +91,6 @@ __global__ void fill_diagonal(const Pack<Word, N>* __restrict__ x, const Word* _
                 if (replaced) replaced[crossing.target + (inner + e) * diagonal.steps] = old;
             }
         }
-        out[i] = pack;
     }
+    out[i] = pack;
 }

@@ -3,7 +3,7 @@
 // Layout: the weights are panels, and their 64 channels are the product's rows. Its columns are
 // pixels, in runs of eight neighbouring packs.
 //
-// Threads: one group. Each holds two neighbouring channels, of two neighbouring pixels in each run.
+// Threads: each of a group holds two neighbouring channels, of two neighbouring pixels in each run.
 
 // The output channel whose weights go in a panel's line.
 __device__ constexpr int paired_channel(int line) {
@@ -23,7 +23,7 @@ __device__ inline void start_on_pixels(float (&sums)[N], const Pack<T, 8>* panel
     const int lane = threadIdx.x % 32, low = lane / 8 % 2, high = lane / 16;
     unsigned left[4], right[4];
     load_matrices<false>(
-        left, panel + 8 * (threadIdx.x / 32 * 16 + lane % 16) + ((2 * k + high) ^ lane % 8));
+        left, panel + 8 * (threadIdx.x / 32 % 4 * 16 + lane % 16) + ((2 * k + high) ^ lane % 8));
 #pragma unroll
     for (int run = 0; run < N / 4; run += 2) {
         load_matrices<false>(right,

@@ -121,10 +121,8 @@ __device__ inline unsigned long long describe_plain(const void* first, int along
 // Through a shuffle, the compiler learns that it is the same in a warp.
 __device__ inline int own_group() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-// A barrier, after which the tensor cores see what the block has put in shared memory.
-__device__ inline void publish() {
+__device__ inline void fence_for_products() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    __syncthreads();
 }
 
 // Around a batch of products.
@@ -164,7 +162,7 @@ constexpr bool HAS_WGMMA = false;
 
 __device__ inline int own_group() { return threadIdx.x / 128; }
 
-__device__ inline void publish() { __syncthreads(); }
+__device__ inline void fence_for_products() {}
 
 __device__ inline void open_products() {}
 
@@ -204,6 +202,12 @@ __device__ inline void finish_products_but() {}
 template <typename Sums>
 __device__ inline void pin(Sums&) {}
 #endif
+
+// A barrier, after which the tensor cores see what the block has put in shared memory.
+__device__ inline void publish() {
+    fence_for_products();
+    __syncthreads();
+}
 
 // With the weights of this output channel in each line, a thread's sums in 32 columns are one pack
 // of the result. It maps a line's bits one by one.

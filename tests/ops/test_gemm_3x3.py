@@ -29,7 +29,7 @@ def alone(backend, monkeypatch):
 
 @on_kernels
 @settings(max_examples=10)
-@example(shift=SHIFT, size=(13, 17), has_skip=True, dtype=torch.float16)
+@example(shift=SHIFT, size=(20, 17), has_skip=True, dtype=torch.float16)
 @given(
     shift=SHIFTS,
     size=st.sampled_from([(1, 1), (6, 8), (27, 3), (28, 9)]),

@@ -24,7 +24,6 @@ from tsm.ops._runtime import (
 Number = bool | int | float | complex
 
 _WORDS = {**WORDS, 16: "Pack<unsigned long long, 2>"}
-_SHARE = 2
 _KERNEL = Kernel(
     "fill_diagonal",
     "fill_diagonal",
@@ -92,7 +91,7 @@ def _launch(
     bits = int.from_bytes(raw.tobytes(), "little")
     pack = pack_width(x, x.numel())
     within_lines = pack_width(x, sizes[column]) * x.itemsize == PACK_BYTES
-    is_single = within_lines and inners == 1
+    single = "true" if within_lines and inners == 1 else "false"
     diagonal = struct(
         *divisor_fields(sizes[column] * inners, middles, sizes[row]),
         *(inners, offset if order[row] == dim1 else -offset, steps),
@@ -100,8 +99,8 @@ def _launch(
         *(bits % 2**64, bits >> 64),
     )
     _KERNEL.launch(
-        (_WORDS[x.itemsize], pack, "true" if is_single else "false"),
-        ceil_div(x.numel() // pack, THREADS * (_SHARE if is_single else 1)),
+        (_WORDS[x.itemsize], pack, single),
+        ceil_div(x.numel() // pack, THREADS),
         *(x, y, out, replaced if keep else None, x.numel() // pack, diagonal),
         extent=max(x.numel(), 0 if y is None else y.untyped_storage().nbytes() // y.itemsize),
     )

@@ -14,9 +14,9 @@ SAME = Window((3, 3), padding=(1, 1))
 FLIPPED = Window((3, 3), dilation=(-1, -1), padding=(-1, -1))
 """Under the transposed weights, it gives the gradient of `SAME`'s input."""
 
-_LINES, _PIXELS, _THREADS, _BLOCKS_A_PROCESSOR = 28, 8, 128, 2
+_LINES, _PIXELS, _THREADS, _BUFFERS = 28, 8, 256, 4
 _FEWEST_PIXELS = 50_000  # a block loads all the weights, which has to pay
-_SHARED_BYTES = 8 * (9 * STEP + (_LINES + 2) * (_PIXELS + 2) + 1) * PACK_BYTES
+_SHARED_BYTES = 8 * (9 * STEP + _BUFFERS * ((_LINES + 2) * (_PIXELS + 2) + 1)) * PACK_BYTES
 _KERNEL = Kernel(
     "gemm_3x3",
     "gemm_3x3",
@@ -53,12 +53,12 @@ def _plan(
     """The blocks, the extent and the struct."""
     frames, channels, height, width = shape
     strips, bands = ceil_div(width, _PIXELS), ceil_div(frames * (height + 1) - 1, _LINES)
+    pairs = ceil_div(strips * bands, 2)
     plan = struct(
         *divisor_fields(strips, height + 1, shift.num_segments),
-        *(frames, width, strips * bands, window == FLIPPED, relu, *shift_fields(shift)),
+        *(frames, width, pairs, window == FLIPPED, relu, *shift_fields(shift)),
     )
-    blocks = min(strips * bands, _BLOCKS_A_PROCESSOR * card.processors)
-    return blocks, (bands + 2) * _LINES * strips * _PIXELS * channels, plan
+    return min(pairs, card.processors), (bands + 2) * _LINES * strips * _PIXELS * channels, plan
 
 
 def convolve(
