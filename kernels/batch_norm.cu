@@ -25,7 +25,6 @@ struct Thread : Grid {
         team = thread.quotient, lane = thread.remainder;
         band = block.quotient, tile = block.remainder;
         pack = tile * lanes.value + lane;
-        wait_for_turn();
     }
     __device__ Index at(Index row) const { return row * packs + pack; }
     __device__ Index mask_at(Index row) const { return (tile * rows + row) * lanes.value + lane; }

@@ -51,7 +51,8 @@ struct Results {
 
     __device__ Target target(int m, int n) const {
         const Rows& rows = plan.rows;
-        const Index pack = first_pack + 4 * n, step = PASS == BACKWARD ? plan.unshift.step(pack) : 0;
+        const Index pack = first_pack + 4 * n;
+        const Index step = PASS == BACKWARD ? plan.unshift.step(pack) : 0;
         const bool exists = has_all(inside[m], PIXEL_BIT) & (pack < plan.out_packs);
         const bool in_clip = PASS == FORWARD || has_all(inside[m], step_bit(step));
         const Index frames = step - !in_clip * step * rows.num_segments.value;

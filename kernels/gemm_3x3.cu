@@ -1,19 +1,18 @@
 // gemm.cu's forward pass for a 3x3 convolution of 64 channels to 64, with a stride and a padding of
-// one. Gathering its columns would read the input from L2 nine times, which takes three times as
-// long as the product.
+// one. Gathering its columns would read the input from L2 nine times, which takes twice as long.
 //
 // Layout: dense NHWC. The frames are taken as one tall image, with a line of zeros before each. A
 // tile is 28 of its lines by 8 pixels. Shared memory has a panel of weights for each tap, and then
-// two buffers for each group. One holds a tile with a rim of one pixel, as [pack][line][pixel], and
-// later its result on the way out, as [line][pixel][pack]. If SUMMED, there is no bias, skip or
-// ReLU, and `totals` has a row for each warp.
+// two buffers for each group. One holds a tile with a rim of one pixel, and later its result on the
+// way out, with each pixel's packs as in a panel's line. If SUMMED, there is no bias, skip or ReLU,
+// and `totals` has a row for each warp.
 //
 // Threads: two groups as in pixel_products.cuh, with a run for each line. Each takes tile after
-// tile, and writes one while the other group has the tensor cores. They read and write whole packs,
-// as memory would take three cycles for each 32 bytes of their sums.
+// tile, and writes one while the other group has the tensor cores. A warp's sums cover only 32 bytes
+// of a pixel, which is slow to read and write, so the skip and the result pass through the buffer.
 
-constexpr int LINES = 28, PITCH = 10, PLANE = (LINES + 2) * PITCH + 1;  // odd, for the banks
-constexpr int PACKS = LINES / 2;                                        // of a thread's results
+constexpr int LINES = 28, PITCH = 10, BUFFER = ((LINES + 2) * PITCH + 7) / 8 * 64;
+constexpr int PACKS = LINES / 2;  // of a thread's results
 
 using Words = Pack<unsigned, 4>;
 
@@ -60,6 +59,11 @@ struct Place {
     }
 };
 
+template <typename P>
+__device__ inline P* pack_of(P* buffer, unsigned pixel, unsigned pack) {
+    return buffer + 8 * pixel + (pack ^ pixel % 8);
+}
+
 template <typename T, bool SUMMED>
 __global__ void __launch_bounds__(256, 1)
     gemm_3x3(const Pack<T, 8>* __restrict__ x, const Pack<T, 8>* __restrict__ weights,
@@ -69,22 +73,25 @@ __global__ void __launch_bounds__(256, 1)
     const int column = threadIdx.x / 8 % 16, pack = threadIdx.x % 8, pair = threadIdx.x / 4 % 32;
     Pack<T, 8>* const panels = reinterpret_cast<Pack<T, 8>*>(shared_memory);
     auto buffer = [&](int round) {
-        return panels + 9 * PANEL + (2 * group.number + (round & 1)) * 8 * PLANE;
+        return panels + 9 * PANEL + (2 * group.number + (round & 1)) * BUFFER;
     };
-    auto tile_of = [&](int round) { return 2 * (blockIdx.x + round * Index(gridDim.x)) + group.number; };
+    auto tile_of = [&](int round) {
+        return 2 * (blockIdx.x + round * Index(gridDim.x)) + group.number;
+    };
     auto values_of = [](Words words) { return convert<float>(bit_cast<Pack<T, 8>>(words)); };
 
     auto fetch = [&](int round) {
         const Place place(plan, tile_of(round));
         const Index step = plan.shift.step(pack);
         const Index offset = step * (plan.period.value - 1) * plan.width + column - 1;
-        const unsigned needs = is_below(place.left + column - 1, plan.width) ? step_bit(step) : NEVER;
-        Pack<T, 8>* const own = buffer(round) + pack * PLANE + column;
+        const bool has_column = is_below(place.left + column - 1, plan.width);
+        const unsigned needs = has_column ? step_bit(step) : NEVER;
 #pragma unroll
         for (int line = 0; line < LINES + 2; ++line) {
             const Index at = 8 * (__shfl_sync(~0u, place.first_pixel, line) + offset) + pack;
             const bool wanted = has_all(__shfl_sync(~0u, place.inside, line), needs);
-            if (column < PITCH) start_copy_or_zeros(own + line * PITCH, x, at, wanted);
+            Pack<T, 8>* const to = pack_of(buffer(round), line % 4 * PITCH + column, pack);
+            if (column < PITCH) start_copy_or_zeros(to + line / 4 * 32 * PITCH, x, at, wanted);
         }
         end_stage();
     };
@@ -128,9 +135,9 @@ __global__ void __launch_bounds__(256, 1)
         open_products();
 #pragma unroll
         for (int i = 0; i < 9 * 4; ++i) {
-            const int tap = i / 4, offset = i % 4 * 2 * PLANE + tap / 3 * PITCH + tap % 3;
-            start_on_pixels(sums.at[0], panels + tap * PANEL, i % 4, buffer(round), offset, PLANE,
-                            PITCH);
+            const int tap = i / 4, k = i % 4, offset = 8 * (tap / 3 * PITCH + tap % 3) + 2 * k;
+            start_on_pixels<true>(sums.at[0], panels + tap * PANEL, k, buffer(round), offset,
+                                  8 * PITCH);
         }
         close_products();
         if (!group.number || round + 1 < rounds) group.end_turn();
@@ -138,9 +145,8 @@ __global__ void __launch_bounds__(256, 1)
         pin(sums.at);
         group.sync();
 
-        // The pixels that a warp's sums hold use different banks.
-        auto staged = [&](unsigned pixel, unsigned pack) {
-            return reinterpret_cast<Words*>(buffer(round)) + 8 * pixel + (pack ^ pixel % 8);
+        auto staged = [&](int pixel, int pack) {
+            return pack_of(reinterpret_cast<Words*>(buffer(round)), pixel, pack);
         };
         auto own_pair = [&](int n) -> unsigned& {
             return staged(threadIdx.x % 4 * 2 + n % 2, pair / 4)[n / 2 * 64].at[pair % 4];

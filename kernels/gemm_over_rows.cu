@@ -25,8 +25,8 @@ __device__ inline unsigned difference(unsigned a, unsigned b, T) {
 }
 
 #if __CUDA_ARCH__ >= 800
-#define DIFFERENCE(T)                                                           \
-    __device__ inline unsigned difference(unsigned a, unsigned b, T) {          \
+#define DIFFERENCE(T)                                                             \
+    __device__ inline unsigned difference(unsigned a, unsigned b, T) {            \
         return bit_cast<unsigned>(__hsub2(bit_cast<T##2>(a), bit_cast<T##2>(b))); \
     }
 DIFFERENCE(__half)

@@ -36,8 +36,8 @@ __device__ inline void convolve(Sums<1, COLUMNS>& sums, int top) {
     open_products();
 #pragma unroll
     for (int k = 0; k < 14; ++k) {
-        start_on_pixels(sums.at[0], weight_panels<T>() + k / 4 * PANEL, k % 4,
-                        ring_line<T>(top + k / 2), k % 2 * 2, 1, 8);
+        start_on_pixels<false>(sums.at[0], weight_panels<T>() + k / 4 * PANEL, k % 4,
+                               ring_line<T>(top + k / 2), k % 2 * 2, 8);
     }
     close_products();
     finish_products_but<0>();

@@ -107,15 +107,11 @@ WGMMA_FROM_REGISTERS(__half, "f16")
 WGMMA_FROM_REGISTERS(__nv_bfloat16, "bf16")
 
 // How wgmma finds an operand: its address, and in packs the next panel and the next eight lines.
-__device__ inline unsigned long long describe(const void* panel) {
-    constexpr unsigned long long SWIZZLED = 1ull << 62;
-    return (shared_address(panel) & 0x3ffff) / 16 | 512ull << 16 | 64ull << 32 | SWIZZLED;
-}
-
-// One that is not swizzled, and in packs how far its next 8x8 matrix lies: along the sum, and
-// across.
-__device__ inline unsigned long long describe_plain(const void* first, int along, int across) {
-    return (shared_address(first) & 0x3ffff) / 16 | 1ull * along << 16 | 1ull * across << 32;
+// Without a swizzle, those are the next 8x8 matrix along the sum, and across it.
+__device__ inline unsigned long long describe(const void* first, int along = PANEL, int across = 64,
+                                              bool swizzled = true) {
+    return (shared_address(first) & 0x3ffff) / 16 | 1ull * along << 16 | 1ull * across << 32 |
+           1ull * swizzled << 62;
 }
 
 // Through a shuffle, the compiler learns that it is the same in a warp.

@@ -119,7 +119,7 @@ __device__ inline void add_windows(float (&grads)[7][16], const unsigned (&pairs
         const int y = i % 7, k = i / 7;
         const Pack<T, 8>* const windows = ring_line<T>(top + y);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-        start_multiply_add(grads[y], pairs + 4 * k, describe_plain(windows, 8, 1) + 16 * k, T());
+        start_multiply_add(grads[y], pairs + 4 * k, describe(windows, 8, 1, false) + 16 * k, T());
 #else
         const int lane = threadIdx.x % 32;
 #pragma unroll

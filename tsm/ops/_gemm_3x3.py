@@ -16,7 +16,8 @@ FLIPPED = Window((3, 3), dilation=(-1, -1), padding=(-1, -1))
 
 _LINES, _PIXELS, _THREADS, _BUFFERS = 28, 8, 256, 4
 _FEWEST_PIXELS = 50_000  # a block loads all the weights, which has to pay
-_SHARED_BYTES = 8 * (9 * STEP + _BUFFERS * ((_LINES + 2) * (_PIXELS + 2) + 1)) * PACK_BYTES
+_BUFFER_PIXELS = 8 * ceil_div((_LINES + 2) * (_PIXELS + 2), 8)
+_SHARED_BYTES = 8 * (9 * STEP + _BUFFERS * _BUFFER_PIXELS) * PACK_BYTES
 _KERNEL = Kernel(
     "gemm_3x3",
     "gemm_3x3",

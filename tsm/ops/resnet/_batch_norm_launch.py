@@ -112,7 +112,6 @@ def _launch(kernel: Kernel, plan: _Plan, x: Tensor, *args: object, skip: str = "
         extent=x.numel(),
         threads=plan.threads,
         shared=64 * plan.threads if kernel in (_STATISTICS, _FROM_TOTALS, _PARAMETER_GRADS) else 0,
-        early=kernel is not _APPLY,  # whose gathers then take half as long again
     )
 
 
