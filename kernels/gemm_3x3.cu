@@ -8,8 +8,8 @@
 // and `totals` has a row for each warp.
 //
 // Threads: two groups as in pixel_products.cuh, with a run for each line. Each takes tile after
-// tile, and writes one while the other group has the tensor cores. A warp's sums cover only 32 bytes
-// of a pixel, which is slow to read and write, so the skip and the result pass through the buffer.
+// tile, and writes one while the other group has the tensor cores. A warp holds only 32 bytes of a
+// pixel, which is slow to read and write, so the skip and the result pass through the buffer.
 
 constexpr int LINES = 28, PITCH = 10, BUFFER = ((LINES + 2) * PITCH + 7) / 8 * 64;
 constexpr int PACKS = LINES / 2;  // of a thread's results
