@@ -215,9 +215,8 @@ __global__ void __launch_bounds__(BLOCK, 1)
     batch_norm_apply(const Pack<T, N>* __restrict__ x, Pack<T, N>* __restrict__ branch,
                      Pack<T, N>* __restrict__ copy, unsigned char* __restrict__ mask,
                      const Pack<T, N>* __restrict__ skip, const Pack<T, N>* __restrict__ front,
-                     Index front_packs,
-                     const float* means, const float* variances, const float* weights,
-                     const float* biases, double eps, const float* skip_means,
+                     Index front_packs, const float* means, const float* variances,
+                     const float* weights, const float* biases, double eps, const float* skip_means,
                      const float* skip_variances, const float* skip_weights,
                      const float* skip_biases, double skip_eps, Grid grid, Fork fork) {
     const Thread me(grid);

@@ -145,8 +145,11 @@ struct Results {
     }
 };
 
+// Groups on a processor. mma.sync needs registers for its operands too.
+constexpr int AT_ONCE = HAS_WGMMA ? 4 : 3;
+
 template <typename T, Pass PASS, int GROUPS, int DOWN, int COLUMNS, int STAGES>
-__global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS : 4 / GROUPS)
+__global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS : AT_ONCE / GROUPS)
     gemm(const Pack<T, 8>* __restrict__ x, const Pack<T, 8>* __restrict__ side,
          const Pack<T, 8>* __restrict__ weights, const Pack<float, 4>* __restrict__ bias,
          const Pack<T, 8>* __restrict__ skip, unsigned char* __restrict__ mask,

@@ -62,7 +62,7 @@ def test_matches_the_plain_module(backend, case, monkeypatch):
 def test_half_precision_runs_on_our_convolutions(backend, options, monkeypatch):
     is_ragged, is_basic = "shift_ratio" in options, options.get("backbone") == "resnet18"
     model = first_stages(small_tsm(**{"backbone": "resnet26"} | options)).to(backend.device)
-    monkeypatch.setattr(_gemm_chain, "card_of", lambda device: Card(9, 0, 2**18))
+    monkeypatch.setattr(_gemm_chain, "card_of", lambda device: Card(9, 0, 2**18, True))
     clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
     logits = Engine(model, "fp16")(clips)
     assert "gemm" in backend.launched and ("temporal_shift" in backend.launched) == is_ragged
@@ -78,7 +78,7 @@ def test_a_large_batch_leaves_no_narrow_3x3_to_cudnn(backend, monkeypatch, backb
     model = first_stages(small_tsm(backbone)).to(backend.device)
     clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
     assert error(Engine(model, "fp16")(clips), model, clips) < 2e-3
-    assert backend.launched.count("gemm_3x3") == narrow * (card_of(clips.device).generation == 9)
+    assert backend.launched.count("gemm_3x3") == narrow * card_of(clips.device).has_wgmma
 
 
 @on_gpu

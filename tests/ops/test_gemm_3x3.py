@@ -21,8 +21,8 @@ SHIFT = Groups(3, (8, 16), STEPS["past_first"])
 @pytest.fixture
 def alone(backend, monkeypatch):
     """The general kernel may not stand in."""
-    if card_of(torch.device(backend.device)).generation != 9:
-        pytest.skip("needs Hopper")
+    if not card_of(torch.device(backend.device)).has_wgmma:
+        pytest.skip("needs wgmma")
     monkeypatch.setattr(_gemm_3x3, "_FEWEST_PIXELS", 1)
     monkeypatch.setattr(_gemm, "run", Mock(side_effect=AssertionError))
 
@@ -95,6 +95,13 @@ def test_a_view_takes_the_general_kernel(backend, monkeypatch):
 def test_weights_that_do_not_fit_never_reach_the_kernel(backend, alone):
     x, weight = draw(1, 64, 2, 2, device=backend.device), draw(64, 288, device=backend.device)
     assert_refuses(ValueError, "do not fit", gemm, x, weight, window=SAME)
+
+
+def test_a_card_without_wgmma_keeps_to_the_other_kernels(monkeypatch):
+    x = torch.empty(32, 64, 56, 56, dtype=torch.float16, device="meta")
+    assert _gemm_3x3.suits(x, 64, SAME)
+    monkeypatch.setattr(_gemm_3x3, "card_of", lambda _: card_of(x.device)._replace(has_wgmma=False))
+    assert not _gemm_3x3.suits(x, 64, SAME)
 
 
 @on_gpu

@@ -34,7 +34,7 @@ def suits(x: Tensor, outputs: int, window: Window) -> bool:
         and window in (SAME, FLIPPED)
         and x.dtype in DTYPES
         and x.numel() >= _FEWEST_PIXELS * STEP
-        and card_of(x.device).generation == 9
+        and card_of(x.device).has_wgmma
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tsm.errors import ArgumentError
-from tsm.ops._runtime import SCALARS, Kernel, Variant, ceil_div, divisor_fields, struct
+from tsm.ops._runtime import SCALARS, Kernel, Variant, ceil_div, divisor_fields, has_wgmma, struct
 from tsm.ops._temporal_shift import Groups
 
 DTYPES = (torch.float16, torch.bfloat16)
@@ -95,6 +95,7 @@ class Card(NamedTuple):
     generation: int
     processors: int
     shared_bytes: int
+    has_wgmma: bool
 
     def holds(self, shared_bytes: int) -> bool:
         return shared_bytes <= self.shared_bytes
@@ -103,9 +104,10 @@ class Card(NamedTuple):
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the tests' emulator
-        return Card(9, 2, 227 * 1024)
+        return Card(9, 2, 227 * 1024, True)
     found: Any = torch.cuda.get_device_properties(device)
-    return Card(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
+    sizes = found.multi_processor_count, found.shared_memory_per_block_optin
+    return Card(found.major, *sizes, has_wgmma(device))
 
 
 def layout_of(x: Tensor | None) -> Layout:

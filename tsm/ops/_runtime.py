@@ -164,12 +164,16 @@ def _launch_early(
         raise RuntimeError(f"{kernel.name} could not be launched: {status!r}")
 
 
-def _wgmma_options(kernel: Kernel) -> tuple[str, ...]:
-    """CuPy adds its own -arch after this one, and an older NVRTC refuses to be told twice."""
+@naming_cupy_cache()
+def has_wgmma(device: torch.device | None = None) -> bool:
+    """CuPy adds its own -arch after ours, and an older NVRTC refuses to be told twice."""
     from cupy.cuda import nvrtc
 
-    is_hopper = "tensor_cores" in kernel.headers and torch.cuda.get_device_capability() == (9, 0)
-    return ("-arch=sm_90a",) if is_hopper and nvrtc.getVersion() >= (12, 9) else ()
+    return torch.cuda.get_device_capability(device) == (9, 0) and nvrtc.getVersion() >= (12, 9)
+
+
+def _wgmma_options(kernel: Kernel) -> tuple[str, ...]:
+    return ("-arch=sm_90a",) if "tensor_cores" in kernel.headers and has_wgmma() else ()
 
 
 @naming_cupy_cache()

@@ -131,8 +131,8 @@ def test_as_close_to_float64_as_the_plain_path(backend, monkeypatch, backbone, d
     ours = errors(step(fused, clips, dtype), truth)
     assert {name: (ours[name], stock[name]) for name in truth if ours[name] > 2 * stock[name]} == {}
     backend.assert_ran("batch_norm_apply")
-    is_hopper = card_of(clips.device).generation == 9
-    assert ("gemm_3x3" in backend.launched) == (is_hopper and dtype != torch.float32)
+    has_wgmma = card_of(clips.device).has_wgmma
+    assert ("gemm_3x3" in backend.launched) == (has_wgmma and dtype != torch.float32)
 
 
 @on_kernels
