@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -61,6 +62,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache_folder, "user_cache_path", lambda name: folder)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signals_reach_commands():
+    """nohup and a script's `&` ignore signals. A child would inherit that, but not a handler."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
