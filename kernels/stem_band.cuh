@@ -1,8 +1,9 @@
 // The 7x7 convolution of a ResNet's stem to 64 channels, a line at a time and never written.
 //
-// Layout: the frames have any strides. Shared memory has the weights' four panels, and a ring of
-// the frame's lines with four values a pixel: the colours, and a one for the bias. A step of two
-// pixels is then one pack, so the windows along a line are a matrix as they lie.
+// Layout: the frames have any strides. Shared memory has a ring of the frame's lines with four
+// values a pixel: the colours, and a one for the bias. A step of two pixels is then one pack, so
+// the windows along a line are a matrix as they lie. The weights' four panels come after the ring,
+// since compute-sanitizer counts those windows as if they did not overlap, past the last line.
 //
 // Threads: a block takes a band of the max-pool's lines, in a strip of 128 of the convolution's
 // columns. Strips overlap by two. A thread holds the sums of pixel_products.cuh, and pools them in
@@ -17,15 +18,16 @@ struct Plan {
     ImageStrides strides;
 };
 
-template <typename T>
-__device__ inline Pack<T, 8>* weight_panels() {
-    return reinterpret_cast<Pack<T, 8>*>(shared_memory);
-}
-
 // The ring counts from the padding's top.
 template <typename T>
 __device__ inline Pack<T, 8>* ring_line(int line) {
-    return weight_panels<T>() + 4 * PANEL + (line & (RING - 1)) * (LINE_PIXELS / 2);
+    return reinterpret_cast<Pack<T, 8>*>(shared_memory) + (line & (RING - 1)) * (LINE_PIXELS / 2);
+}
+
+template <typename T>
+__device__ inline Pack<T, 8>* weight_panels() {
+    static_assert(RING * LINE_PIXELS / 2 % 64 == 0, "a swizzle starts at a multiple of 64 packs");
+    return ring_line<T>(0) + RING * LINE_PIXELS / 2;
 }
 
 // One line of the convolution, from the ring's seven lines from `top` on.

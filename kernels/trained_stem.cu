@@ -139,7 +139,7 @@ __device__ inline void add_windows(float (&grads)[7][16], const unsigned (&pairs
 // Each block's share of the weights' gradient, as [channel][colour][7][7]. `grad` is that of the
 // picked values after their BatchNorm. `share` is as in batch_norm.cu.
 //
-// After the ring come three of the pool's lines, each with its places and then its gradient, in
+// After the weights come three of the pool's lines, each with its places and then its gradient, in
 // which pack p of window w lies at p ^ 2 (w % 4).
 template <typename T>
 __global__ void __launch_bounds__(128, 2)
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(128, 2)
     const Band band(plan);
     const int channel = threadIdx.x / 4 * 2;
     auto pooled_in = [&](Index line) {
-        return reinterpret_cast<Places*>(ring_line<T>(0) + RING * LINE_PIXELS / 2) +
+        return reinterpret_cast<Places*>(weight_panels<T>() + 4 * PANEL) +
                line % 3u * (128 + PANEL);
     };
     auto fetch = [&](Index line) {
