@@ -19,9 +19,16 @@ from tsm.models.families import is_foldable
 from tsm.models.fast.folded import fold
 from tsm.models.fast.fused import frame_features
 from tsm.models.network import TSM, runs_frame_by_frame
-from tsm.models.stock import has_global_hooks, is_bare, is_bare_throughout, is_stock
+from tsm.models.stock import (
+    has_global_hooks,
+    is_bare,
+    is_bare_throughout,
+    is_library_code,
+    is_stock,
+)
 from tsm.models.twin import evaluating
 from tsm.ops import _dispatch
+from tsm.ops.resnet._clip_logits import clip_logits
 
 # Past this many values in a batch, the GPU takes longer than the host's launches.
 _GRAPH_VALUES = 64 * 3 * 224 * 224
@@ -53,7 +60,9 @@ class Engine:
             and is_bare(model)
             and is_foldable(model.architecture["backbone"], model.backbone)
         )
-        self._replays = self._folds and weight.is_cuda and is_stock(model)
+        is_ours = self._folds and is_stock(model)
+        self._replays = is_ours and weight.is_cuda
+        self._fuses_classifier = is_ours and _has_plain_classifier(model)
         self._fingerprint = _fingerprint(model) if self._folds else None
         self._read_by_graphs = self._replays and model.state_dict()  # whatever becomes of the model
         self._graphs: dict[str, dict[torch.Size, Graph | None]] = defaultdict(dict)
@@ -120,7 +129,8 @@ class Engine:
     def _logits(self, clips: Tensor) -> list[Tensor]:
         model = evaluating(self._model)
         if self._folds and len(clips):
-            return [self._through(self._backbone, model.classify, model.frames_of(clips))]
+            head = partial(_fused_classify, model) if self._fuses_classifier else model.classify
+            return [self._through(self._backbone, head, model.frames_of(clips))]
         with self._autocast():
             return [model(clips).float()]
 
@@ -180,6 +190,16 @@ def check_finite(outputs: Tensor) -> Tensor:
             "otherwise its weights are damaged"
         )
     return outputs
+
+
+def _has_plain_classifier(model: nn.Module) -> bool:
+    layers = type(model.dropout), type(model.classifier)
+    method = getattr(model.classify, "__func__", None)
+    return layers == (nn.Dropout, nn.Linear) and is_library_code(method)
+
+
+def _fused_classify(model: TSM, features: Tensor) -> Tensor:
+    return clip_logits(model.embed(features), model.classifier.weight, model.classifier.bias)
 
 
 def _keeps_frames_apart(model: nn.Module) -> bool:
