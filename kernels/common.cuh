@@ -164,8 +164,8 @@ struct ImageStrides {
     }
 };
 
-// In a graph, a kernel may start while the one before it ends. It must call this before it touches
-// global memory.
+// In a graph, a kernel may start while the one before it ends. It must call this before it writes
+// global memory, or reads what another kernel of the graph writes.
 __device__ inline void wait_for_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -7,15 +7,16 @@
 // result, as [pack / 4][row][pack % 4]. A `halved` skip has every second line and pixel. `totals`
 // has a row for each row of tiles, with each channel's sum and sum of squares.
 //
-// Threads: a block computes one Tile, and a thread writes whole packs of it.
+// Threads: a block computes one Tile, or for the smallest tiles one Part of its sum. A thread
+// writes whole packs.
 
 enum Pass { FORWARD, BACKWARD };
 
 struct Plan {
     Rows rows;
     Columns columns;
-    Divisor column_tiles;
-    alignas(8) Index out_packs, side_packs, halved, relu;
+    Divisor column_tiles, parts;
+    alignas(8) Index steps, out_packs, side_packs, halved, relu, has_fixed_weights;
     Strides side, skip, out;
     Shift unshift;
 };
@@ -158,14 +159,17 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
     constexpr int ROWS = Ours::ROWS, LINES = Ours::LINES;
     Ours tile;
     const Columns& columns = plan.columns;
-    const Split place = split(blockIdx.x, plan.column_tiles);
+    constexpr bool HAS_PARTS = PASS == FORWARD && ROWS == 64 && COLUMNS == 64;
+    const Split block = HAS_PARTS ? split(blockIdx.x, plan.parts) : Split{Index(blockIdx.x), 0};
+    const Part part(block.remainder, HAS_PARTS ? plan.parts.value : 1);
+    const Split place = split(block.quotient, plan.column_tiles);
     const Index top = place.quotient * ROWS, left = place.remainder * COLUMNS;
-    const Index all_packs = columns.packs + plan.side_packs, steps = (all_packs + 7) >> 3;
+    const Index all_packs = columns.packs + plan.side_packs, steps = plan.steps;
 
     Windows<ROWS / LINES> windows(columns, plan.rows, top + tile.line, LINES);
     const Index channel = left + channel_in(tile.line);
-    Index pack = tile.pack, channels_left = 8 * plan.out_packs - channel;
-    weights += channel * all_packs + pack;
+    Index pack = 8 * steps * part.own + tile.pack, channels_left = 8 * plan.out_packs - channel;
+    const Pack<T, 8>* own_weights = weights + channel * all_packs + pack;
 
     // Finding a pack's way takes as long as the tensor cores take for a step. So the thread keeps
     // to it until the tap or the shift's group ends.
@@ -186,25 +190,50 @@ __global__ void __launch_bounds__(128 * GROUPS, DOWN* COLUMNS > 128 ? 2 / GROUPS
             needs = NEVER, channels_left = 0;
         }
     };
-    auto start = [&](Index, int stage) {
+    auto start_rows = [&](int stage) {
         if (pack >= turn) find_way();
 #pragma unroll
         for (int i = 0; i < ROWS / LINES; ++i) {
             start_copy_or_zeros(tile.own(stage, i * LINES), from, windows.starts[i],
                                 has_all(windows.inside[i], needs));
         }
+        pack += 8, from += 8;
+    };
+    auto start_weights = [&](int stage, Index channels) {
 #pragma unroll
         for (int i = 0; i < COLUMNS; i += LINES) {
-            start_copy_or_zeros(tile.own(stage, ROWS + i), weights, channel_in(i) * all_packs,
-                                channel_in(i) < channels_left);
+            start_copy_or_zeros(tile.own(stage, ROWS + i), own_weights, channel_in(i) * all_packs,
+                                channel_in(i) < channels);
         }
-        pack += 8, from += 8, weights += 8;
+        own_weights += 8;
     };
     Results<T, PASS, DOWN, COLUMNS> results(plan, top + tile.sums.row(0),
                                             (left >> 3) + tile.pack % 4);
-    tile.begin(steps, start);
+
+    // Fixed weights need not wait for the kernel before: a few steps come here, the rest to L2.
+    const bool weights_go_first = PASS == FORWARD && plan.has_fixed_weights;
+    if (weights_go_first) {
+#pragma unroll 1
+        for (int step = 0; step < min(steps, Index(Ours::AHEAD)); ++step)
+            start_weights(step, pack + 8 * step < all_packs ? channels_left : 0);
+        const Index lines = plan.out_packs * all_packs;  // of 128 bytes
+#pragma unroll 1
+        for (Index line = thread_index(); line < lines; line += Index(gridDim.x) * blockDim.x)
+            prefetch(weights + 8 * line);
+        if (bias && left + threadIdx.x < 8 * plan.out_packs)
+            prefetch(bias + (left + threadIdx.x) / 4);
+    }
+    tile.begin(steps, [&](Index, int stage) {
+        start_rows(stage);
+        if (!weights_go_first) start_weights(stage, channels_left);
+    });
+    if (!part.is_last()) bias = nullptr, skip = nullptr;
     results.begin(tile.sums, bias, skip, mask);
+    auto start = [&](Index, int stage) { start_rows(stage), start_weights(stage, channels_left); };
     tile.finish(steps, start, [](Index, int) {});
+    part.join(tile.sums.at[0], tile.panels(STAGES));
+    if (!part.is_last()) return;
+
     const bool is_summing = PASS == FORWARD && totals;
     if (is_summing) __syncthreads();  // the other group may still be reading the last stage
     results.finish(tile.sums, skip, mask, out, is_summing);

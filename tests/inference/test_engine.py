@@ -9,6 +9,7 @@ from tests.inference.model_files import noise, write_model, write_timed_video
 from tests.models.networks import RESNETS, first_stages, small_tsm
 from tests.ops.checks import assert_same, on_gpu, on_kernels
 from tests.toys import ColourModel
+from tsm import TSM
 from tsm.cli import main
 from tsm.inference.engine import Engine
 from tsm.inference.graphs import Graph
@@ -79,6 +80,47 @@ def test_a_large_batch_leaves_no_narrow_3x3_to_cudnn(backend, monkeypatch, backb
     clips = torch.randn(1, 3, 3, 19, 18, device=backend.device)
     assert error(Engine(model, "fp16")(clips), model, clips) < 2e-3
     assert backend.launched.count("gemm_3x3") == narrow * card_of(clips.device).has_wgmma
+
+
+CLASSIFIERS = {
+    "hook": lambda model: model.classifier.register_forward_hook(lambda m, x, y: -y),
+    "no bias": lambda model: setattr(model.classifier, "bias", None),
+    "dropout": lambda model: setattr(model, "dropout", nn.Tanh()),
+    "method": lambda model: setattr(model, "classify", lambda features: features[:1, :5]),
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("change", CLASSIFIERS)
+def test_only_the_plain_classifier_is_fused(backend, change):
+    model = small_tsm().to(backend.device)
+    clips = torch.randn(1, 3, 3, 16, 16, device=backend.device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert error(Engine(model, "fp32")(clips), model, clips) < 1e-5
+        CLASSIFIERS[change](model)
+        assert error(Engine(model, "fp32")(clips), model, clips) < 1e-5
+    assert backend.launched.count("clip_logits") == 1
+
+
+@on_kernels
+def test_a_classify_patched_on_the_class_is_called(backend, monkeypatch):
+    monkeypatch.setattr(TSM, "classify", lambda model, features: torch.tensor(7))
+    clips = torch.randn(1, 3, 3, 16, 16, device=backend.device)
+    assert Engine(small_tsm().to(backend.device), "fp32")(clips) == 7
+
+
+@on_gpu
+@pytest.mark.parametrize("frames", [1, 8])
+def test_a_small_batch_at_full_size_replays_with_the_same_bits(backend, frames):
+    """Its long sums are in parts, and its kernels overlap."""
+    model = TSM(400, "resnet50", frames).cuda()
+    for name, weight in model.named_parameters():
+        if name.endswith("bn3.weight"):
+            weight.data.fill_(0.2)
+    engine, inputs = Engine(model), torch.randn(20, 1, frames, 3, 224, 224, device="cuda")
+    expected = [engine._logits(clips)[0] for clips in inputs]
+    assert_same([engine(clips) for clips in inputs], expected)
+    assert error(expected[0], model, inputs[0]) < 2e-3
 
 
 @on_gpu

@@ -135,9 +135,11 @@ void run_block() {
     }
 }
 
-// Returns whether the kernel kept within its shared memory, which starts each block as NaNs.
+// Returns whether the kernel kept within its shared memory, which starts each cluster as NaNs.
+// The blocks of a cluster take turns in the same memory.
 template <auto kernel>
-bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** values) {
+bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, unsigned cluster,
+            void** values) {
     constexpr unsigned GUARD = 4096;
     unsigned char* memory = static_cast<unsigned char*>(malloc(shared_bytes + GUARD));
     shared_memory = memory, arguments = values, gridDim.x = blocks, blockDim.x = threads;
@@ -145,7 +147,7 @@ bool launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void** val
     memset(guard, 0xff, GUARD);
     bool intact = true;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-        memset(memory, 0xff, shared_bytes + GUARD);
+        if (blockIdx.x % cluster == 0) memset(memory, 0xff, shared_bytes + GUARD);
         run_block<kernel>();
         intact &= !memcmp(memory + shared_bytes, guard, GUARD);
     }
@@ -183,6 +185,15 @@ T __shfl_sync(unsigned, T value, int lane) {
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
     return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+inline void arrive_in_cluster() {}
+
+inline void wait_for_cluster() {}
+
+template <typename P>
+P* in_block(P* own, int) {
+    return own;
 }
 
 // The tensor cores' instructions, with the layouts of the PTX manual.

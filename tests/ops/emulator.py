@@ -17,8 +17,9 @@ from tsm.ops._runtime import THREADS, index_type
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY_POINTS = """
 extern "C" int parameter_sizes(int* sizes) { return emulator::parameter_sizes(KERNEL, sizes); }
-extern "C" bool launch(unsigned blocks, unsigned threads, unsigned shared, void** values) {
-    return emulator::launch<KERNEL>(blocks, threads, shared, values);
+extern "C" bool launch(unsigned blocks, unsigned threads, unsigned shared, unsigned cluster,
+                       void** values) {
+    return emulator::launch<KERNEL>(blocks, threads, shared, cluster, values);
 }
 """
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
@@ -75,7 +76,9 @@ def as_array(argument):
     return np.array(0 if argument is None else argument)
 
 
-def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0, early=False):
+def launch(
+    kernel, variant, blocks, *args, extent, threads=THREADS, shared=0, early=False, cluster=1
+):
     assert 0 < blocks < 2**31 and 0 < threads <= 1024 and shared <= kernel.max_shared
     library = load(kernel, variant, index_type(extent))
     values = [as_array(argument) for argument in args]
@@ -83,7 +86,9 @@ def launch(kernel, variant, blocks, *args, extent, threads=THREADS, shared=0, ea
     count = library.parameter_sizes(sizes)
     assert [value.nbytes for value in values] == [max(size, 8) for size in sizes[:count]]
     pointers = (ctypes.c_void_p * count)(*(value.ctypes.data for value in values))
-    assert library.launch(blocks, threads, shared, pointers), "wrote past its shared memory"
+    assert library.launch(blocks, threads, shared, cluster, pointers), (
+        "wrote past its shared memory"
+    )
 
 
 @functools.cache

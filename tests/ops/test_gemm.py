@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from tests.ops.checks import assert_refuses, assert_same, on_gpu, on_kernels
 from tsm.ops import _gemm, _gemm_3x3, _gemm_launch, _runtime
 from tsm.ops._gemm import empty_mask, gemm, gemm_backward, gemm_over_rows, gemm_with_totals, moments
 from tsm.ops._gemm_3x3 import SAME
-from tsm.ops._gemm_launch import DTYPES, Window
+from tsm.ops._gemm_launch import DTYPES, Card, Window, layout_of
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import STEPS, Groups, move_groups
 
@@ -70,6 +71,62 @@ def test_the_side_continues_the_channels(backend, tile):
     x = draw(5, 128, *side.shape[2:], device=backend.device)
     weight = draw(64, 200, device=x.device)
     assert_same(gemm(x, weight, side=side), convolved(torch.cat([x, side], dim=1), weight).half())
+
+
+@on_kernels
+def test_fixed_weights_give_the_same(backend, tile):
+    """Their first steps are copied apart from the rest, and here the last step is not whole."""
+    for channels in (8, 136, 520):
+        x = draw(3, channels, 5, 7, device=backend.device)
+        weight = draw(72, channels, device=backend.device)
+        assert_same(gemm(x, weight, has_fixed_weights=True), convolved(x, weight).half())
+
+
+@on_kernels
+@pytest.mark.parametrize("parts", [2, 3, 4])
+def test_a_sum_in_parts_adds_the_bias_and_the_skip_once(backend, monkeypatch, parts):
+    """The parts start in a tap, in the side and past the end."""
+    if not _gemm_launch.card_of(torch.device(backend.device)).has_clusters:
+        pytest.skip("needs a card with clusters")
+    monkeypatch.setattr(_gemm_launch, "_choose_tile", lambda *_: _gemm_launch._SMALL)
+    monkeypatch.setattr(_gemm_launch, "_choose_parts", lambda *_: parts)
+    monkeypatch.setattr(_gemm, "plan_gemm", _gemm.plan_gemm.__wrapped__)
+    make, shift = partial(draw, device=backend.device), Groups(3, (8, 16), STEPS["past_first"])
+    x, side, skip = (make(3, channels, 5, 7) for channels in (64, 200, 72))
+    added = {"bias": make(72).float(), "skip": skip, "has_fixed_weights": True}
+    rest = skip + added["bias"][:, None, None]
+
+    weight = make(72, 9 * 64)
+    expected = convolved(move_groups(x, *shift), weight, 3, 1) + rest
+    assert_same(gemm(x, weight, window=SAME, shift=shift, **added), expected.half())
+    weight = make(72, 264)
+    expected = convolved(torch.cat([x, side], dim=1), weight) + rest
+    assert_same(gemm(x, weight, side=side, relu=True, **added), expected.relu().half())
+
+
+H100, RTX_3090 = Card(9, 132, 227 * 1024, True, True), Card(8, 82, 99 * 1024, False)
+
+
+def plan_3x3(card, frames, side, channels):
+    layout = layout_of(torch.empty(frames, side, side, channels, device="meta").movedim(3, 1))
+    layouts = layout, layout_of(None), layout_of(None), layout
+    weight = channels, 9 * channels
+    return _gemm_launch.plan_gemm(*layouts, weight, SAME, Groups(), Groups(), True, True, card)
+
+
+@pytest.mark.parametrize(
+    ("card", "frames", "parts"),
+    [(H100, 1, 4), (H100, 4, 3), (H100, 8, 2), (H100, 16, 1), (RTX_3090, 1, 1)],
+)
+def test_a_sum_is_cut_into_parts_while_processors_are_idle(card, frames, parts):
+    launch = plan_3x3(card, frames, 7, 512)
+    assert (launch.parts, launch.steps) == (parts, 72 // parts)
+
+
+@pytest.mark.parametrize("card", [H100, RTX_3090])
+def test_every_plan_fits_the_cards_shared_memory(card):
+    for sizes in product([1, 2, 4, 8, 16, 256], [7, 14, 28, 56], [64, 128, 256, 512]):
+        assert plan_3x3(card, *sizes).shared_bytes <= min(card.shared_bytes, _gemm.GEMM.max_shared)
 
 
 @on_kernels

@@ -75,6 +75,7 @@ def gemm(
     skip: Tensor | None = None,
     relu: bool = False,
     mask: Tensor | None = None,
+    has_fixed_weights: bool = False,
 ) -> Tensor:
     """conv(shift(x)) + bias + skip, in `out` or else in a new tensor of x's size.
 
@@ -83,9 +84,11 @@ def gemm(
         side: A second input, of the result's size. x's columns then are whole steps.
         bias: float32.
         mask: Receives which values are above zero.
+        has_fixed_weights: That no kernel of the same graph writes `weight`. It is then read while
+            the kernel before this one still runs.
     """
     out = empty_nhwc(x, len(weight)) if out is None else out
-    _forward(x, weight, out, window, shift, side, bias, skip, relu, mask)
+    _forward(x, weight, out, window, shift, side, bias, skip, relu, mask, has_fixed_weights)
     return out
 
 
@@ -110,10 +113,12 @@ def _forward(
     skip: Tensor | None = None,
     relu: bool = False,
     mask: Tensor | None = None,
+    has_fixed_weights: bool = False,
     summed: bool = False,
 ) -> Tensor | None:
     layouts, sums = map(layout_of, (x, side, skip, out)), None
-    launch = plan_gemm(*layouts, weight.shape, window, shift, _UNSHIFTED, relu, card_of(x.device))
+    settings = window, shift, _UNSHIFTED, relu, has_fixed_weights, card_of(x.device)
+    launch = plan_gemm(*layouts, weight.shape, *settings)
     is_plain = side is None and mask is None
     if is_plain and _gemm_3x3.suits(x, len(weight), window) and _gemm_3x3.are_alike(x, out, skip):
         return _gemm_3x3.convolve(x, weight, out, window, shift, bias, skip, relu, summed)
@@ -135,7 +140,7 @@ def gemm_backward(
     out = empty_nhwc(grad, len(weight))
     layouts = map(layout_of, (grad, None, skip, out))
     launch = plan_gemm(
-        *layouts, weight.shape, _POINTWISE, _UNSHIFTED, shift, False, card_of(grad.device)
+        *layouts, weight.shape, _POINTWISE, _UNSHIFTED, shift, False, False, card_of(grad.device)
     )
     run(GEMM, ("BACKWARD",), launch, grad, None, weight, None, skip, mask, out, None)
     return out

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from tsm.errors import ArgumentError
-from tsm.ops._runtime import SCALARS, Kernel, Variant, ceil_div, divisor_fields, has_wgmma, struct
+from tsm.ops._runtime import (
+    SCALARS,
+    Kernel,
+    Variant,
+    ceil_div,
+    divisor_fields,
+    has_launch_options,
+    has_wgmma,
+    struct,
+)
 from tsm.ops._temporal_shift import Groups
 
 DTYPES = (torch.float16, torch.bfloat16)
@@ -71,20 +80,30 @@ class _Launch(NamedTuple):
     steps: int
     extent: int
     plan: np.void
+    parts: int = 1
+    """The blocks that share a tile's sum. Each takes `steps` steps."""
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.parts == 1:
+            return self.tile.shared_bytes(self.steps)
+        return self.tile.shared_bytes() + (self.parts - 1) * self.tile.rows * self.tile.columns * 4
 
 
 _NOTHING = Layout((0, 0, 0, 0), (0, 0, 0, 0))
 # Chosen on Hopper, over the shapes of ResNet-18 and ResNet-50.
 _SQUARE, _WIDE, _TALL = Tile(2, 1, 128, 3), Tile(2, 1, 256, 4), Tile(1, 2, 64, 3)
-_SHORT, _SMALL = Tile(1, 1, 128, 3), Tile(1, 1, 64, 6)
-TILES = [_SQUARE, _WIDE, _TALL, _SHORT, _SMALL]
+_SHORT, _DEEP = Tile(1, 1, 128, 3), Tile(1, 1, 128, 6)
+_SHALLOW, _SMALL = Tile(1, 1, 64, 4), Tile(1, 1, 64, 6)
+TILES = [_SQUARE, _WIDE, _TALL, _SHORT, _DEEP, _SHALLOW, _SMALL]
 TILES_OVER_ROWS = [_SQUARE, _WIDE, _SMALL]
+_MOST_PARTS, _STEPS_A_PART = 4, 8
 
 
 def _kernel(name: str, tiles: list[Tile], *modes: Variant) -> Kernel:
     variants = [(SCALARS[t], *mode, *tile) for t in DTYPES for mode in modes for tile in tiles]
     shared = max(tile.shared_bytes() for tile in tiles)
-    return Kernel(name, name, variants, shared, headers=("tensor_cores", "columns"))
+    return Kernel(name, name, variants, shared, headers=("tensor_cores", "columns", "parts"))
 
 
 GEMM = _kernel("gemm", TILES, ("FORWARD",), ("BACKWARD",))
@@ -96,6 +115,7 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int
     has_wgmma: bool
+    has_clusters: bool = False
 
     def holds(self, shared_bytes: int) -> bool:
         return shared_bytes <= self.shared_bytes
@@ -104,10 +124,11 @@ class Card(NamedTuple):
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the tests' emulator
-        return Card(9, 2, 227 * 1024, True)
+        return Card(9, 2, 227 * 1024, True, True)
     found: Any = torch.cuda.get_device_properties(device)
     sizes = found.multi_processor_count, found.shared_memory_per_block_optin
-    return Card(found.major, *sizes, has_wgmma(device))
+    is_hopper = has_wgmma(device)
+    return Card(found.major, *sizes, is_hopper, is_hopper and has_launch_options(device))
 
 
 def layout_of(x: Tensor | None) -> Layout:
@@ -115,15 +136,16 @@ def layout_of(x: Tensor | None) -> Layout:
 
 
 def run(kernel: Kernel, mode: Variant, launch: _Launch, x: Tensor, *tensors: Tensor | None) -> None:
-    tile, blocks, steps, extent, plan = launch
+    tile, blocks, _, extent, plan, parts = launch
     kernel.launch(
         (SCALARS[x.dtype], *mode, *tile),
         blocks,
         *(x, *tensors, plan),
         extent=extent,
         threads=128 * tile.groups,
-        shared=tile.shared_bytes(steps),
+        shared=launch.shared_bytes,
         early=True,
+        cluster=parts,
     )
 
 
@@ -155,14 +177,22 @@ def _choose_tile(rows: int, columns: int, steps: int, card: Card) -> Tile:
     def waves(tile: Tile) -> float:
         return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) / card.processors
 
+    # With a block or less for each processor, the time goes into the bytes that one block reads.
+    if waves(_DEEP) <= 1 < waves(_SMALL) and card.holds(_DEEP.shared_bytes()):
+        return _DEEP
     if waves(_SMALL) <= 2:
         return _SMALL
     if columns <= STEP:
-        return _TALL
+        return _SHALLOW if waves(_SHALLOW) <= 3 else _TALL
     if steps <= 2 or waves(_SQUARE) <= 2:  # more blocks on a processor hide each other's waiting
         return _SHORT
     is_long = steps > 8 and columns % _WIDE.columns == 0 and waves(_WIDE) > 2
     return _WIDE if is_long and card.holds(_WIDE.shared_bytes()) else _SQUARE
+
+
+def _choose_parts(tiles: int, steps: int, card: Card) -> int:
+    usable = card.processors * 7 // 8  # a cluster needs neighbours, which leaves a few over
+    return max(min(_MOST_PARTS, usable // tiles, steps // _STEPS_A_PART), 1)
 
 
 def _choose_over_rows(height: int, width: int, card: Card) -> tuple[Tile, int]:
@@ -185,6 +215,7 @@ def plan_gemm(
     shift: Groups,
     unshift: Groups,
     relu: bool,
+    has_fixed_weights: bool,
     card: Card,
 ) -> _Launch:
     frames, outputs, height, width = out.shape
@@ -203,15 +234,20 @@ def plan_gemm(
     steps = ceil_div(weight[1], STEP)
     tile = _choose_tile(rows, outputs, steps, card)
     column_tiles = ceil_div(outputs, tile.columns)
+    tiles = ceil_div(rows, tile.rows) * column_tiles
+    # A cluster is slow for the host to launch, so it is for inference, which replays graphs.
+    may_part = has_fixed_weights and tile == _SMALL and card.has_clusters
+    parts = _choose_parts(tiles, steps, card) if may_part else 1
+    steps = ceil_div(steps, parts)
     plan = struct(
         *_gather_fields(x, out, window, shift, max(shift.num_segments, unshift.num_segments)),
-        *(*divisor_fields(column_tiles), outputs // PACK, side.shape[1] // PACK),
-        *(skip.shape != out.shape, relu, *side.fields, *skip.fields, *out.fields),
-        *shift_fields(unshift),
+        *(*divisor_fields(column_tiles, parts), steps, outputs // PACK, side.shape[1] // PACK),
+        *(skip.shape != out.shape, relu, has_fixed_weights),
+        *(*side.fields, *skip.fields, *out.fields, *shift_fields(unshift)),
     )
     weights = column_tiles * tile.columns * weight[1]
     extent = max(_reach(x, out, window), side.extent, skip.extent, out.extent, weights)
-    return _Launch(tile, ceil_div(rows, tile.rows) * column_tiles, steps, extent, plan)
+    return _Launch(tile, tiles * parts, steps, extent, plan, parts)
 
 
 @functools.lru_cache(maxsize=4096)

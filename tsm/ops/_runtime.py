@@ -98,11 +98,13 @@ class Kernel:
         threads: int = THREADS,
         shared: int = 0,
         early: bool = False,
+        cluster: int = 1,
     ) -> None:
         """Runs on the device of the first argument. None is a null pointer.
 
         `extent` bounds every index and length, and decides how wide the kernel's `Index` is. An
         `early` kernel calls `wait_for_turn`, so a graph may start it before the last has ended.
+        A `cluster` of several blocks needs `has_launch_options`.
         """
         device = args[0].get_device()
         values = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
@@ -112,8 +114,15 @@ class Kernel:
             key = (variant, index_type(extent), device)
             kernel = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key[:2]))
             stream = _stream(torch._C._cuda_getCurrentRawStream(device))
-            if early and torch.cuda.is_current_stream_capturing() and _starts_early(device):
-                _launch_early(kernel, blocks, threads, shared, stream, values)
+            early = (
+                early and torch.cuda.is_current_stream_capturing() and has_launch_options(device)
+            )
+            if early:
+                shared = max(shared, min(_even_share(blocks, device), self.max_shared))
+            if early or cluster > 1:
+                _launch_with_options(
+                    kernel, blocks, threads, shared, stream, values, early, cluster
+                )
             else:
                 kernel((blocks,), (threads,), values, shared_mem=shared, stream=stream)
         finally:
@@ -137,25 +146,47 @@ class Kernel:
 
 
 @functools.cache
-def _starts_early(device: int) -> bool:
-    """CuPy cannot ask for it. NVIDIA's bindings can, which torch brings on Linux."""
+def has_launch_options(device: torch.device | int) -> bool:
+    """Early starts and clusters. CuPy cannot ask for them.
+
+    NVIDIA's bindings can, which torch brings on Linux.
+    """
     return torch.cuda.get_device_capability(device) >= (9, 0) and bool(
         find_spec("cuda") and find_spec("cuda.bindings")
     )
 
 
-def _launch_early(
-    kernel: Any, blocks: int, threads: int, shared: int, stream: _Stream, values: tuple[Any, ...]
+def _even_share(blocks: int, device: int) -> int:
+    """Bytes of shared memory that leave a processor no room for more than its share of the blocks.
+
+    Early blocks go wherever there is room first, and would crowd the processors that are idle.
+    """
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block_optin // (ceil_div(blocks, card.multi_processor_count) + 1)
+
+
+def _launch_with_options(
+    kernel: Any,
+    blocks: int,
+    threads: int,
+    shared: int,
+    stream: _Stream,
+    values: tuple[Any, ...],
+    early: bool,
+    cluster: int,
 ) -> None:
     from cuda.bindings import driver
 
-    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
+    start, size = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    start.value.programmaticStreamSerializationAllowed = early
+    size.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+    config, attributes = driver.CUlaunchConfig(), [start, size] if cluster > 1 else [start]
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream.ptr)
-    config.attrs, config.numAttrs = [attribute], 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
     arguments = [np.array(0 if value is None else value) for value in values]
     addresses = np.array([argument.ctypes.data for argument in arguments], np.uint64)
     function = driver.CUfunction(kernel.kernel.ptr)

@@ -17,12 +17,13 @@ from tsm.models.fast.folded_conv import FoldedConv, fold_block
 from tsm.models.fast.resnet import Block
 from tsm.ops import _gemm_3x3
 from tsm.ops._gemm import empty_nhwc, gemm, has_tensor_cores
-from tsm.ops._gemm_launch import MAX_TAPS, STEP, Window
+from tsm.ops._gemm_launch import MAX_TAPS, STEP, Window, card_of
 from tsm.ops._runtime import packed_nhwc
 from tsm.ops._temporal_shift import Groups
 from tsm.ops.resnet._gemm_chain import GemmChain
 
-_SHORT_SUM, _FEW_PRODUCTS = 9 * 128, 10**9
+_FEW_PRODUCTS = 10**9
+_SHORT_SUM = 9 * 128  # a card without clusters leaves longer ones to cuDNN
 
 
 def suits_gemm(block: Block | nn.Module, dtype: torch.dtype) -> bool:
@@ -59,10 +60,8 @@ class GemmConv:
 
     def __call__(self, x: Tensor, shift: Groups | None = None, **added: Any) -> Tensor:
         out = empty_nhwc(x, len(self.weight), self.window.fits(x.shape[2:]))
-        shift = shift or Groups()
-        return gemm(
-            x, self.weight, out, window=self.window, shift=shift, bias=self.bias, relu=True, **added
-        )
+        added |= {"bias": self.bias, "relu": True, "has_fixed_weights": True}
+        return gemm(x, self.weight, out, window=self.window, shift=shift or Groups(), **added)
 
 
 class QuickerConv:
@@ -73,7 +72,7 @@ class QuickerConv:
         if (
             conv.groups == 1
             and max(conv.weight.shape[2:]) <= MAX_TAPS
-            and conv.weight[0].numel() <= _SHORT_SUM
+            and (conv.weight[0].numel() <= _SHORT_SUM or card_of(conv.weight.device).has_clusters)
         ):
             self.ours = GemmConv(replace(conv, weight=self.theirs.weight), None, dtype)
 
