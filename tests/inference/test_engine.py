@@ -85,6 +85,7 @@ def test_a_large_batch_leaves_no_narrow_3x3_to_cudnn(backend, monkeypatch, backb
 CLASSIFIERS = {
     "hook": lambda model: model.classifier.register_forward_hook(lambda m, x, y: -y),
     "no bias": lambda model: setattr(model.classifier, "bias", None),
+    "layers": lambda model: setattr(model, "classifier", nn.Sequential(model.classifier)),
     "dropout": lambda model: setattr(model, "dropout", nn.Tanh()),
     "method": lambda model: setattr(model, "classify", lambda features: features[:1, :5]),
 }

@@ -58,7 +58,7 @@ class Engine:
             and type(model) is TSM
             and model.fused
             and is_bare(model)
-            and is_foldable(model.architecture["backbone"], model.backbone)
+            and is_foldable(model._architecture["backbone"], model.backbone)
         )
         is_ours = self._folds and is_stock(model)
         self._replays = is_ours and weight.is_cuda
@@ -206,7 +206,7 @@ def _keeps_frames_apart(model: nn.Module) -> bool:
     """Hooks and a user's modules may bring frames together anywhere, or would be bypassed."""
     if type(model) is not TSM:
         return False
-    network = model.architecture
+    network = model._architecture
     they_meet = network["shift"] != "none" or network["non_local"] or network["temporal_pool"]
     return not they_meet and is_bare_throughout(model)
 
