@@ -23,7 +23,7 @@ from tsm.models.stock import (
     has_global_hooks,
     is_bare,
     is_bare_throughout,
-    is_library_code,
+    is_library_method,
     is_stock,
 )
 from tsm.models.twin import evaluating
@@ -194,8 +194,7 @@ def check_finite(outputs: Tensor) -> Tensor:
 
 def _has_plain_classifier(model: nn.Module) -> bool:
     layers = type(model.dropout), type(model.classifier)
-    method = getattr(model.classify, "__func__", None)
-    return layers == (nn.Dropout, nn.Linear) and is_library_code(method)
+    return layers == (nn.Dropout, nn.Linear) and is_library_method(model.classify)
 
 
 def _fused_classify(model: TSM, features: Tensor) -> Tensor:

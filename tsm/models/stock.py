@@ -37,6 +37,11 @@ def is_stock(model: nn.Module) -> bool:
     return packages <= set(LIBRARIES) and is_bare_throughout(model)
 
 
+def is_library_method(method: Any) -> bool:
+    """Whether nobody has replaced it, on its object or on the class."""
+    return is_library_code(getattr(method, "__func__", None))
+
+
 @functools.lru_cache(maxsize=256)
 def is_library_code(function: Any) -> bool:
     home = getattr(function, "__globals__", {}).get("__name__", "")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tsm.models.causal import CachedShift
 from tsm.models.shift import ShiftedConv2d
-from tsm.models.stock import has_global_hooks, is_bare, is_library_code
+from tsm.models.stock import has_global_hooks, is_bare, is_library_code, is_library_method
 from tsm.ops._gemm_launch import STEP
 from tsm.ops._temporal_shift import STEPS, Groups, TemporalShift, group_ends
 from tsm.ops.resnet._batch_norm import CHANNEL_UNIT
@@ -124,7 +124,7 @@ def only_averages(backbone: Any) -> bool:
 
     head = backbone.global_pool
     return (
-        is_library_code(getattr(backbone.forward_head, "__func__", None))
+        is_library_method(backbone.forward_head)
         and _is(backbone.fc, nn.Identity)
         and _is(head, SelectAdaptivePool2d)
         and _is(head.pool, nn.AdaptiveAvgPool2d)
