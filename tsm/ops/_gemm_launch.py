@@ -235,7 +235,7 @@ def plan_gemm(
     tile = _choose_tile(rows, outputs, steps, card)
     column_tiles = ceil_div(outputs, tile.columns)
     tiles = ceil_div(rows, tile.rows) * column_tiles
-    # A cluster is slow for the host to launch, so it is for inference, which replays graphs.
+    # A cluster's launch takes more Python, so it is for inference, which replays graphs.
     may_part = has_fixed_weights and tile == _SMALL and card.has_clusters
     parts = _choose_parts(tiles, steps, card) if may_part else 1
     steps = ceil_div(steps, parts)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from tsm.ops._runtime import Kernel, ceil_div, divisor, pack_width
 
 _CLASSES_A_BLOCK, _THREADS, _PACK = 4, 512, 4
-_MOST_PRODUCTS = 2**22  # each clip reads the weights anew, so past this cuBLAS is quicker
+_MOST_PRODUCTS = 2**22  # each clip reads the weights anew, so a large batch is left to cuBLAS
 _KERNEL = Kernel("clip_logits", "clip_logits", [(_CLASSES_A_BLOCK,)])
 
 
